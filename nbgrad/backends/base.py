@@ -1,0 +1,122 @@
+"""The interface between operators and devices."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbgrad.core.devices import HOST, device
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.core.spec import Spec
+from nbgrad.kernels.loop import Loop, Operand
+
+Launch = Callable[..., Any]
+
+
+class Array:
+    """What a back end sees of a tensor: the elements of ``_storage`` from ``_offset`` on."""
+
+    __slots__ = ("_offset", "_spec", "_storage")
+    _spec: Spec
+    _storage: Any  # flat memory from `Backend.allocate`, with a size in `nbytes`
+    _offset: int
+
+    def _over(self, storage: Any) -> Any:
+        """A new array like this one, over other memory."""
+        array = object.__new__(type(self))
+        array._spec, array._storage, array._offset = self._spec, storage, 0
+        return array
+
+
+class Extent(NamedTuple):
+    """Stands in for the storage of a tensor that has a size but no values."""
+
+    nbytes: int
+
+
+class Call(NamedTuple):
+    """How a launch is called.
+
+    It takes ``argument_count`` arrays and numbers, whose layouts it trusts. It returns an array
+    like ``prototype`` over new memory, or None if it has none and writes to an argument instead.
+    When a `require` fails it returns what ``on_failure`` makes of the arguments. When what it
+    would write overlaps what it reads, it does the same with ``on_overlap``, before any write.
+    """
+
+    argument_count: int
+    prototype: Array | None
+    on_failure: Launch | None = None
+    on_overlap: Launch | None = None
+
+
+class Product(NamedTuple):
+    """A batch of matrix products, as the loop ``result += left * right``.
+
+    The shape is the batch, then rows, columns and depth. All operands have one dtype.
+    """
+
+    shape: tuple[int, ...]
+    left: Operand
+    right: Operand
+    result: Operand
+
+
+class Backend(abc.ABC):
+    """One type of device."""
+
+    has_values = True
+
+    def locate(self, requested: device) -> device:
+        """The device that a name means. By default a type has just one, with no index."""
+        if requested.index:
+            raise RuntimeError(f"there is only one {requested.type} device, but got {requested}")
+        return device(requested.type)
+
+    @abc.abstractmethod
+    def allocate(self, length: int, dtype: DType, where: device) -> Any:
+        """Uninitialised storage for ``length`` elements."""
+
+    @abc.abstractmethod
+    def upload(self, values: np.ndarray[Any, Any], where: device) -> Any:
+        """Storage that holds a flat host array, which the caller gives up."""
+
+    @abc.abstractmethod
+    def download(self, storage: Any) -> np.ndarray[Any, Any]:
+        """The storage as a flat host array: the same memory if the host can see it."""
+
+    @abc.abstractmethod
+    def compile(self, loop: Loop, call: Call) -> Launch:
+        """A function that runs the loop."""
+
+    def compile_product(self, product: Product, call: Call) -> Launch | None:
+        """A function for the product, or None to have it run as an ordinary reduction."""
+        return None
+
+
+_backends: dict[str, Backend] = {}
+
+
+def register_backend(device_type: str, backend: Backend) -> None:
+    if device_type in _backends:
+        raise RuntimeError(f"the device type {device_type!r} already has a back end")
+    _backends[device_type] = backend
+
+
+def backend_of(where: device) -> Backend:
+    backend = _backends.get(where.type)
+    if backend is None:
+        raise RuntimeError(
+            f"Expected one of {', '.join(_backends)} device type at start of device string: {where}"
+        )
+    return backend
+
+
+def resolve_device(name: str | device | None) -> device:
+    """The device that a ``device=`` argument means."""
+    if name is None:
+        return HOST
+    requested = device(name)
+    return backend_of(requested).locate(requested)

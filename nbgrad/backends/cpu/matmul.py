@@ -1,0 +1,1 @@
+def compile_product(product, call): return None

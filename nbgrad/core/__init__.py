@@ -1,0 +1,1 @@
+"""Dtypes, devices and layouts: what a tensor is, apart from its values."""

@@ -1,0 +1,60 @@
+"""Where a tensor lives."""
+
+from __future__ import annotations
+
+import operator
+import re
+from typing import Any
+
+_SPELLING = re.compile(r"([a-z_][a-z_0-9]*)(?::(0|[1-9][0-9]*))?")
+
+
+class device:
+    """A device type and, optionally, which device of that type.
+
+    >>> nbgrad.device("cuda:1")
+    device(type='cuda', index=1)
+    """
+
+    __slots__ = ("_index", "_type")
+    _type: str
+    _index: int | None
+
+    def __init__(self, type: str | device, index: int | None = None) -> None:
+        if not isinstance(type, (str, device)):
+            raise TypeError(f"a device is named by a string such as 'cpu', not by {type!r}")
+        spelled = str(type) if index is None else f"{type}:{operator.index(index)}"
+        match = _SPELLING.fullmatch(spelled)
+        if match is None:
+            raise RuntimeError(f"Invalid device string: {spelled!r}")
+        self._type = match[1]
+        self._index = None if match[2] is None else int(match[2])
+
+    @property
+    def type(self) -> str:
+        return self._type
+
+    @property
+    def index(self) -> int | None:
+        return self._index
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, device):
+            return NotImplemented
+        return self._type == other._type and self._index == other._index
+
+    def __hash__(self) -> int:
+        return hash((self._type, self._index))
+
+    def __str__(self) -> str:
+        return self._type if self._index is None else f"{self._type}:{self._index}"
+
+    def __repr__(self) -> str:
+        index = "" if self._index is None else f", index={self._index}"
+        return f"device(type={self._type!r}{index})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (str(self),)
+
+
+HOST = device("cpu")

@@ -1,0 +1,121 @@
+"""Everything about a tensor but its values, interned so that one lookup finds a plan."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from typing import Any, TypeAlias
+
+from nbgrad.core import layout
+from nbgrad.core.devices import device as Device
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.core.layout import Shape, Size, Strides
+
+# How the memory is to be read.
+CONJ = 1  # as its complex conjugate
+NEG = 2  # negated
+ZERO = 4  # not at all: every element is zero
+READONLY = 8
+# What autograd has to do about the tensor.
+GRAD = 16  # record the operators that use it
+DUAL = 32  # carry its tangents through them
+STALE = 64  # first catch up with a tracked write to its base
+TRACKING = GRAD | DUAL | STALE
+
+
+class Spec:
+    """Shape, strides, dtype, device and flags. Equal specs are the same object."""
+
+    __slots__ = (
+        "__weakref__",
+        "_variants",
+        "contiguous",
+        "device",
+        "dtype",
+        "flags",
+        "form",
+        "ndim",
+        "numel",
+        "shape",
+        "size",
+        "strides",
+    )
+    shape: Shape
+    size: Size
+    strides: Strides
+    dtype: DType
+    device: Device
+    flags: int
+    ndim: int
+    numel: int
+    contiguous: bool
+    form: Spec  # the contiguous, unflagged spec of this shape, dtype and device
+    _variants: dict[int, Spec]
+
+    def with_flags(self, flags: int) -> Spec:
+        variant = self._variants.get(flags)
+        if variant is None:
+            variant = spec_of(self.shape, self.strides, self.dtype, self.device, flags)
+            self._variants[flags] = variant
+        return variant
+
+    def viewed(self, shape: Shape, strides: Strides) -> Spec:
+        return spec_of(shape, strides, self.dtype, self.device, self.flags)
+
+    def fresh(self, dtype: DType | None = None, device: Device | None = None) -> Spec:
+        """The spec of a copy: dense, with its dimensions in the same order in memory."""
+        strides = self.strides
+        if not self.dense:
+            strides = layout.strides_following(self.shape, [strides])
+        return spec_of(self.shape, strides, dtype or self.dtype, device or self.device)
+
+    @property
+    def untracked(self) -> Spec:
+        return self.with_flags(self.flags & ~TRACKING)
+
+    @property
+    def dense(self) -> bool:
+        return self.contiguous or layout.is_dense(self.shape, self.strides)
+
+    @property
+    def span(self) -> int:
+        return layout.span(self.shape, self.strides)
+
+    def strides_over(self, shape: Shape) -> Strides:
+        return layout.broadcast_strides(self.shape, self.strides, shape)
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.strides}, {self.dtype}, {self.device}, {self.flags})"
+
+
+# What a plan knows of an operand: a tensor's spec, or the type of a Python number.
+Key: TypeAlias = Spec | type
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+def spec_of(
+    shape: Shape, strides: Strides | None, dtype: DType, device: Device, flags: int = 0
+) -> Spec:
+    """The spec with these fields; contiguous if ``strides`` is None."""
+    if strides is None:
+        strides = layout.contiguous_strides(shape)
+    key = (shape, strides, dtype, device, flags)
+    spec = _interned.get(key)
+    if spec is not None:
+        return spec
+    layout.check_shape(shape)
+    if max(strides, default=0) > layout.MAX_EXTENT:
+        raise RuntimeError(f"Stride calculation overflowed with strides={list(strides)}")
+    plain = layout.contiguous_strides(shape)
+    spec = Spec()
+    spec.shape, spec.size, spec.strides = tuple(shape), Size(shape), strides
+    spec.dtype, spec.device, spec.flags = dtype, device, flags
+    spec.ndim, spec.numel = len(shape), math.prod(shape)
+    spec.contiguous = layout.same_addresses(shape, strides, plain)
+    spec.form = spec_of(shape, plain, dtype, device) if flags or strides != plain else spec
+    spec._variants = {}
+    with _interning:
+        return _interned.setdefault(key, spec)

@@ -1,0 +1,1 @@
+"""The kernel generator: scalar expressions, the loops around them, and their compilation."""

@@ -1,0 +1,160 @@
+"""Loops, variables and vector memory access on top of llvmlite's IR builder."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from nbgrad.core.dtypes import bool_, float32
+from nbgrad.core.dtypes import dtype as DType
+
+BIT, BYTE, INT32, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+
+
+def word(value: Any) -> Any:
+    return WORD(value) if isinstance(value, int) else value
+
+
+def element_type(dtype: DType) -> Any:
+    if dtype.is_floating_point:
+        return ir.FloatType() if dtype is float32 else ir.DoubleType()
+    return BIT if dtype is bool_ else ir.IntType(8 * dtype.itemsize)
+
+
+def vector_type(dtype: DType, lanes: int) -> Any:
+    return ir.VectorType(element_type(dtype), lanes)
+
+
+def vector_of(element: Any, values: Sequence[Any]) -> Any:
+    return ir.Constant(ir.VectorType(element, len(values)), list(values))
+
+
+def suffix(vector: Any) -> str:
+    """A vector type as the names of LLVM's intrinsics spell it."""
+    return f"v{vector.count}{vector.element.intrinsic_name}"
+
+
+class Builder:
+    """Addresses are 64-bit integers here, and Python ints stand for such constants."""
+
+    def __init__(self, ir_builder: Any) -> None:
+        self.ir = ir_builder
+
+    def add(self, a: Any, b: Any) -> Any:
+        return self.ir.add(word(a), word(b))
+
+    def sub(self, a: Any, b: Any) -> Any:
+        return self.ir.sub(word(a), word(b))
+
+    def less(self, a: Any, b: Any) -> Any:
+        return self.ir.icmp_signed("<", word(a), word(b))
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.ir.select(self.less(a, b), word(a), word(b))
+
+    def round_down(self, count: Any, power_of_two: int) -> Any:
+        return self.ir.and_(count, word(-power_of_two))
+
+    def advance(self, address: Any, count: Any, stride: Any) -> Any:
+        return self.add(address, self.ir.mul(word(count), word(stride)))
+
+    def call(self, name: str, result: Any, *args: Any) -> Any:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.ir.call(cgutils.get_or_insert_function(self.ir.module, signature, name), args)
+
+    def variable(self, initial: Any) -> Any:
+        slot = cgutils.alloca_once(self.ir, initial.type)
+        self.ir.store(initial, slot)
+        return slot
+
+    def scratch(self, size: int) -> Any:
+        """The address of ``size`` bytes on the stack, aligned to a cache line."""
+        with self.ir.goto_entry_block():
+            memory = self.ir.alloca(ir.ArrayType(BYTE, size))
+        memory.align = 64
+        return self.ir.ptrtoint(memory, WORD)
+
+    @contextlib.contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        test, body, end = (self.ir.append_basic_block(name) for name in ("test", "body", "end"))
+        entry = self.ir.block
+        self.ir.branch(test)
+        self.ir.position_at_end(test)
+        index = self.ir.phi(WORD)
+        index.add_incoming(word(start), entry)
+        self.ir.cbranch(self.less(index, stop), body, end)
+        self.ir.position_at_end(body)
+        yield index
+        index.add_incoming(self.ir.add(index, word(step), flags=["nsw"]), self.ir.block)
+        self.ir.branch(test).set_metadata("llvm.loop", self._leave_as_written())
+        self.ir.position_at_end(end)
+
+    def _leave_as_written(self) -> Any:
+        """Loop metadata. Unrolling loops that are already vectors only slows compilation."""
+        module = self.ir.module
+        hint = module.add_metadata(["llvm.loop.disable_nonforced"])
+        node = ir.MDValue(module, [], name=str(len(module.metadata)))
+        node.operands = (node, hint)
+        return node
+
+    def shuffle(self, a: Any, b: Any, picks: Sequence[int]) -> Any:
+        return self.ir.shuffle_vector(a, b, vector_of(INT32, picks))
+
+    def splat(self, value: Any, lanes: int) -> Any:
+        """A scalar, or a vector's first lane, in every lane."""
+        if not isinstance(value.type, ir.VectorType):
+            single = ir.Constant(ir.VectorType(value.type, 1), None)
+            value = self.ir.insert_element(single, value, INT32(0))
+        return self.shuffle(value, value, [0] * lanes)
+
+    def first_lanes(self, count: Any, lanes: int) -> Any:
+        """The mask of the lanes below ``count``."""
+        bound = self.splat(self.ir.trunc(self.smaller(count, lanes), INT32), lanes)
+        return self.ir.icmp_signed("<", vector_of(INT32, range(lanes)), bound)
+
+    def any_lane(self, mask: Any) -> Any:
+        return self.call(f"llvm.vector.reduce.or.{suffix(mask.type)}", BIT, mask)
+
+    def load(self, address: Any, kind: Any, mask: Any = None) -> Any:
+        """Lanes outside ``mask`` touch no memory and come back as zero."""
+        pointer = self.ir.inttoptr(address, kind.as_pointer())
+        if mask is None:
+            return self.ir.load(pointer, align=1)
+        name = f"llvm.masked.load.{suffix(kind)}.p0"
+        return self.call(name, kind, pointer, INT32(1), mask, ir.Constant(kind, None))
+
+    def store(self, address: Any, value: Any, mask: Any = None) -> None:
+        pointer = self.ir.inttoptr(address, value.type.as_pointer())
+        if mask is None:
+            self.ir.store(value, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.{suffix(value.type)}.p0"
+            self.call(name, ir.VoidType(), value, pointer, INT32(1), mask)
+
+    def load_words(self, address: Any, count: int) -> list[Any]:
+        return [self.load(self.add(address, 8 * i), WORD) for i in range(count)]
+
+
+Emit = Callable[[Builder, Any, Any, Any, Any], Any]
+
+
+def as_kernel(emit: Emit) -> Callable[[int, int, int, int], int]:
+    """A function for `numba.njit` whose whole body is what ``emit`` writes."""
+
+    @intrinsic
+    def tile(_: Any, pointers: Any, parameters: Any, rows: Any, columns: Any) -> Any:
+        def generate(context: Any, ir_builder: Any, signature: Any, args: Any) -> Any:
+            return emit(Builder(ir_builder), *args)
+
+        return types.int64(*[types.int64] * 4), generate
+
+    def kernel(pointers: int, parameters: int, rows: int, columns: int) -> int:
+        return tile(pointers, parameters, rows, columns)
+
+    return kernel

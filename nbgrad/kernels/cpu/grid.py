@@ -1,0 +1,78 @@
+"""Cut a loop into tiles, and write the table from which `driver` runs them."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbgrad.kernels.cpu import pool
+from nbgrad.kernels.cpu import tables as t
+
+# Estimated single-thread times. docs/performance.md says how they were measured.
+THREADED_ABOVE_NS = 3_000
+STEALING_ABOVE_NS = 100_000
+RELEASE_GIL_ABOVE_NS = 50_000
+
+
+class Axis(NamedTuple):
+    """A loop dimension, cut every ``tile`` elements.
+
+    ``strides`` are each operand's, in bytes per element. ``tile_strides`` override the distance
+    from one tile to the next.
+    """
+
+    size: int
+    strides: tuple[int, ...]
+    tile: int = 1
+    tile_strides: tuple[int, ...] | None = None
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.size // self.tile) or 1
+
+    @property
+    def last(self) -> int:
+        return self.size - (self.tiles - 1) * self.tile
+
+
+class Grid(NamedTuple):
+    table: array[int]
+    releases_gil: bool
+
+
+def make_grid(
+    kernel: int,
+    axes: Sequence[Axis],
+    column_dim: int,
+    row_dim: int,
+    nanoseconds: float,
+    *,
+    independent: bool = True,
+    parameters: Sequence[int] = (),
+) -> Grid:
+    """``axes`` go from the fastest to the slowest. The kernel covers the two that are named."""
+    columns, rows = axes[column_dim], axes[row_dim]
+    tiles = math.prod(axis.tiles for axis in axes)
+    parts = 0
+    if independent and tiles > 1 and nanoseconds > THREADED_ABOVE_NS:
+        parts = t.MAX_PARTS_PER_THREAD if nanoseconds > STEALING_ABOVE_NS else 1
+        pool.prepare()
+    table = [kernel, len(columns.strides), len(axes), tiles, parts]
+    table += [column_dim, columns.tile, columns.last, row_dim, rows.tile, rows.last]
+    for axis in axes:
+        steps = axis.tile_strides or [stride * axis.tile for stride in axis.strides]
+        table += [axis.tiles, *(steps if axis.tiles > 1 else [0] * len(steps))]
+    table += [*columns.strides, *rows.strides, *parameters]
+    return Grid(array("q", table), nanoseconds > RELEASE_GIL_ABOVE_NS)
+
+
+def even_tile(size: int, pieces: float, multiple: int = 1) -> int:
+    """The tile, a multiple of ``multiple``, that cuts ``size`` into about ``pieces``."""
+    return max(1, math.ceil(size / max(1, math.ceil(pieces)) / multiple)) * multiple
+
+
+def wanted_tiles(nanoseconds: float) -> int:
+    """Enough tiles for any pool, by a rule that ignores the pool so that results do too."""
+    return 1 << min(8, int(nanoseconds // THREADED_ABOVE_NS).bit_length())

@@ -1,0 +1,89 @@
+"""Compile with `numba.njit`, keep the object code on disk, and link it into the process.
+
+Numba is imported only on a cache miss. A warm start needs just its linker, llvmlite.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from nbgrad.kernels import cache
+from nbgrad.kernels.cpu import target
+
+# No reference counting, no exceptions and no Python wrapper: each would lengthen every compile.
+OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True}
+
+_linked: dict[str, int] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-compilation
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    """A hash of everything, other than a function's own description, that decides its code."""
+    numba = importlib.util.find_spec("numba")
+    if numba is None or numba.origin is None:
+        raise ModuleNotFoundError("nbgrad compiles its kernels with numba, which is not installed")
+    sources = [Path(numba.origin).with_name("_version.py"), *Path(__file__).parent.glob("*.py")]
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
+    facts = f"{sys.version} {llvmlite.__version__} {target.DESCRIPTION} {settings}"
+    return hashlib.sha256(facts.encode() + b"".join(map(Path.read_bytes, sorted(sources)))).digest()
+
+
+@functools.cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(target.TRIPLE).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    # Never freed: the pool's threads are still in this code while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine
+
+
+def _compile(function: Any, name: str, c_convention: bool) -> bytes:
+    import numba
+
+    function.__qualname__ = f"nbgrad_{name}"  # makes the symbol unique among all cached objects
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    compiled = numba.njit(signature, no_cfunc_wrapper=not c_convention, **OPTIONS)(function)
+    (result,) = compiled.overloads.values()
+    symbol = result.fndesc.llvm_cfunc_wrapper_name if c_convention else result.fndesc.mangled_name
+    _, _, (object_code, _) = result.library.serialize_using_object_code()
+    return symbol.encode() + b"\0" + object_code
+
+
+def address(description: str, define: Callable[[], Any], *, c_convention: bool = False) -> int:
+    """The entry point of a function from 64-bit integers to one.
+
+    ``define`` returns the function, and is called only if no code for ``description`` is cached.
+    Without ``c_convention`` the entry point has Numba's own, which `intrinsics.call_kernel` uses.
+    """
+    name = hashlib.sha256(_toolchain() + description.encode()).hexdigest()[:40]
+    with _lock:
+        if name not in _linked:
+            payload = cache.load(name)
+            if payload is None:
+                payload = _compile(define(), name, c_convention)
+                cache.store(name, payload)
+            symbol, _, object_code = payload.partition(b"\0")
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+            engine.finalize_object()
+            _linked[name] = engine.get_function_address(symbol.decode())
+        return _linked[name]

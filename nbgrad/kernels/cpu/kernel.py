@@ -1,0 +1,78 @@
+"""A body specialised for the CPU: which loop nest, how wide, and how each operand steps."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nbgrad.kernels import vecmath
+from nbgrad.kernels.cpu import jit
+from nbgrad.kernels.expr import listing, walk
+from nbgrad.kernels.loop import Body
+
+BUFFERED_COLUMNS = 1024  # the widest tile for nests that keep a row on the stack
+STAGED_COLUMNS = 256  # the widest tile for a kernel with transposed operands
+
+
+class Lowered(NamedTuple):
+    """A body with its math functions written out, and the facts that scheduling needs."""
+
+    body: Body
+    listing: str
+    used: frozenset[int]  # operands
+    written: frozenset[int]
+    displaced: frozenset[int]
+    operations: int
+
+
+@functools.lru_cache(maxsize=4096)
+def lower(body: Body) -> Lowered:
+    body = body.rewritten(vecmath.expand)
+    accesses = [node for node in walk(body.roots()) if node.op in ("load", "position")]
+    weights = {"constant": 0, "load": 0, "div": 8, "rem": 8, "sqrt": 8, "libm": 200}
+    return Lowered(
+        body,
+        listing(body.roots()),
+        used=frozenset(node.detail[0] for node in accesses),
+        written=frozenset(store.place.detail[0] for store in body.stores),
+        displaced=frozenset(node.detail[0] for node in accesses if node.args),
+        operations=sum(weights.get(node.op, 1) for node in walk(body.roots(), rare=False)),
+    )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Code for a two-dimensional tile. Its sizes and row strides are run-time arguments.
+
+    ``steps`` holds each operand's stride in bytes along a row, or None where that too is left to
+    run time. ``transposed`` operands, given with their item sizes, are contiguous down the columns.
+    """
+
+    nest: str
+    lowered: Lowered
+    lanes: int
+    steps: tuple[int | None, ...]
+    transposed: tuple[tuple[int, int], ...] = ()
+
+    @functools.cached_property
+    def varying(self) -> set[int]:
+        """The ids of the expressions whose value changes along a row."""
+        found: set[int] = set()
+        for node in walk(self.lowered.body.roots()):
+            moves = node.op in ("load", "position") and self.steps[node.detail[0]] != 0
+            folds = node.op in ("accumulated", "incoming")
+            if moves or folds or any(id(arg) in found for arg in node.args):
+                found.add(id(node))
+        return found
+
+
+@functools.lru_cache(maxsize=8192)
+def address(kernel: Kernel) -> int:
+    def define() -> Any:
+        from nbgrad.kernels.cpu import nests
+
+        return nests.define(kernel)
+
+    shape = f"{kernel.nest} {kernel.lanes} {kernel.steps} {kernel.transposed}"
+    return jit.address(f"{shape}\n{kernel.lowered.listing}", define)

@@ -1,0 +1,229 @@
+"""Evaluate scalar expressions on several neighbouring elements of a row at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from nbgrad.core.dtypes import float32, int32, int64, uint8
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, suffix, vector_of, vector_type
+from nbgrad.kernels.cpu.kernel import Kernel
+from nbgrad.kernels.expr import Expr, walk
+from nbgrad.kernels.loop import Store
+
+# The builder's method for floats, signed integers and unsigned integers.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("", "srem", "urem"),
+    "neg": ("fneg", "", ""),
+    "and": ("", "and_", "and_"),
+    "or": ("", "or_", "or_"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "lshr": ("", "lshr", "lshr"),
+    "select": ("select", "select", "select"),
+}
+_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INTRINSICS = {"ceil", "copysign", "fabs", "floor", "fma", "rint", "sqrt", "trunc"}
+
+
+class Frame:
+    """A kernel's arguments: where each operand's tile starts, and its strides in bytes."""
+
+    def __init__(self, build: Builder, kernel: Kernel, pointers: Any, parameters: Any) -> None:
+        count = len(kernel.steps)
+        self.build = build
+        self.kernel = kernel
+        self.steps = list(kernel.steps)
+        self.starts = build.load_words(pointers, count)
+        strides = build.load_words(parameters, 2 * count)
+        self.row_strides = strides[count:]
+        self.column_strides = [
+            given if step is None else WORD(step) for step, given in zip(kernel.steps, strides)
+        ]
+        self.failed = build.variable(BIT(0))
+
+    def row(self, index: Any, roots: Iterable[Expr]) -> Row:
+        pairs = zip(self.starts, self.row_strides)
+        return Row(self, [self.build.advance(start, index, step) for start, step in pairs], roots)
+
+
+class Row:
+    """One row of a tile. What does not change along it is computed here, once."""
+
+    def __init__(self, frame: Frame, starts: Sequence[Any], roots: Iterable[Expr]) -> None:
+        self.frame, self.starts = frame, starts
+        self.uniform: dict[int, Any] = {}
+        varying = frame.kernel.varying
+        roots = list(roots)
+        needed = [*roots, *(a for node in walk(roots) if id(node) in varying for a in node.args)]
+        steady = [node for node in needed if id(node) not in varying]
+        values = Lanes(self, WORD(0), 1).evaluate(steady)
+        self.uniform = {id(node): value for node, value in zip(steady, values)}
+
+
+class Lanes:
+    """``width`` elements of a row from ``column`` on; with a ``mask``, only some of them."""
+
+    def __init__(self, row: Row, column: Any, width: int, mask: Any = None) -> None:
+        self.row, self.column, self.width, self.mask = row, column, width, mask
+        self.frame = row.frame
+        self.build = row.frame.build
+        self.values = {key: self.build.splat(value, width) for key, value in row.uniform.items()}
+        self.bound: dict[str, Sequence[Any]] = {}  # the values of a fold's placeholders
+
+    def evaluate(self, roots: Sequence[Expr]) -> list[Any]:
+        for node in walk(roots, self.values, rare=False):
+            if id(node) not in self.values:
+                self.values[id(node)] = self._emit(node)
+        return [self.values[id(root)] for root in roots]
+
+    def _emit(self, node: Expr) -> Any:
+        op, code = node.op, self.build.ir
+        kind = vector_type(node.dtype, self.width)
+        if op == "rarely":
+            return self._rarely(*node.args)
+        args = [self.values[id(arg)] for arg in node.args]
+        if op in _INSTRUCTIONS:
+            variant = 0 if node.dtype.is_floating_point else 1 if node.dtype.is_signed else 2
+            return getattr(code, _INSTRUCTIONS[op][variant])(*args)
+        if op in _COMPARISONS:
+            return self._compare(_COMPARISONS[op], node.args[0].dtype, *args)
+        if op in _INTRINSICS:
+            return self.build.call(f"llvm.{op}.{suffix(kind)}", kind, *args)
+        if op in self.bound:
+            return self.bound[op][node.detail]
+        match op:
+            case "constant":
+                return self.build.splat(kind.element(node.detail), self.width)
+            case "load":
+                return self._load(node)
+            case "position":
+                return self._addresses(node)
+            case "cast":
+                return self._cast(args[0], node.args[0].dtype, node.dtype)
+            case "bitcast":
+                return code.bitcast(args[0], kind)
+            case "libm":
+                return self._each_lane(node.detail + ("f" if node.dtype is float32 else ""), args)
+            case "require":
+                broken = self.build.any_lane(self._active(code.not_(args[0])))
+                code.store(code.or_(code.load(self.frame.failed), broken), self.frame.failed)
+                return args[1]
+        raise NotImplementedError(f"no CPU code for the operation {op!r}")
+
+    def _active(self, condition: Any) -> Any:
+        return condition if self.mask is None else self.build.ir.and_(condition, self.mask)
+
+    def _compare(self, relation: str, dtype: DType, a: Any, b: Any) -> Any:
+        code = self.build.ir
+        if dtype.is_floating_point:
+            return (code.fcmp_unordered if relation == "!=" else code.fcmp_ordered)(relation, a, b)
+        return (code.icmp_signed if dtype.is_signed else code.icmp_unsigned)(relation, a, b)
+
+    def _cast(self, value: Any, source: DType, target: DType) -> Any:
+        code, kind = self.build.ir, vector_type(target, self.width)
+        if source.is_floating_point and target.is_floating_point:
+            return (code.fptrunc if target is float32 else code.fpext)(value, kind)
+        if target.is_floating_point:
+            return (code.sitofp if source.is_signed else code.uitofp)(value, kind)
+        if source.is_floating_point:  # through a wide integer, so that narrow ones wrap
+            source = int64 if target in (int64, uint8) else int32
+            value = code.fptosi(value, vector_type(source, self.width))
+        if value.type.element.width > kind.element.width:
+            return code.trunc(value, kind)
+        return (code.sext if source.is_signed else code.zext)(value, kind)
+
+    def _each_lane(self, function: str, args: Sequence[Any]) -> Any:
+        code = self.build.ir
+        result = self.build.variable(args[0])
+        with self.build.loop(0, self.width) as lane:
+            scalars = [code.extract_element(arg, lane) for arg in args]
+            value = self.build.call(function, scalars[0].type, *scalars)
+            code.store(code.insert_element(code.load(result), value, lane), result)
+        return code.load(result)
+
+    def _rarely(self, condition: Expr, rare: Expr, usual: Expr) -> Any:
+        code = self.build.ir
+        chosen, fallback = self.values[id(condition)], self.values[id(usual)]
+        result, outside = self.build.variable(fallback), dict(self.values)
+        with code.if_then(self.build.any_lane(self._active(chosen)), likely=False):
+            code.store(code.select(chosen, self.evaluate([rare])[0], fallback), result)
+        self.values = outside
+        return code.load(result)
+
+    def _is_scattered(self, place: Expr) -> bool:
+        return bool(place.args) and id(place.args[0]) not in self.row.uniform
+
+    def _first_address(self, place: Expr) -> Any:
+        operand, offset = place.detail
+        start = self.build.add(self.row.starts[operand], offset)
+        if place.args and not self._is_scattered(place):
+            displacement = self.row.uniform[id(place.args[0])]
+            start = self.build.add(start, self.build.ir.extract_element(displacement, INT32(0)))
+        return self.build.advance(start, self.column, self.frame.column_strides[operand])
+
+    def _addresses(self, place: Expr) -> Any:
+        build = self.build
+        stride = build.splat(self.frame.column_strides[place.detail[0]], self.width)
+        offsets = build.ir.mul(vector_of(WORD, range(self.width)), stride)
+        if self._is_scattered(place):
+            offsets = build.ir.add(offsets, self.evaluate(place.args)[0])
+        return build.ir.add(build.splat(self._first_address(place), self.width), offsets)
+
+    def _pitch(self, place: Expr) -> int | None:
+        """The distance between lanes in elements, if a plain vector access can cover them."""
+        step = self.frame.steps[place.detail[0]]
+        if self._is_scattered(place):
+            return None
+        return 1 if self.width == 1 else None if step is None else step // place.dtype.itemsize
+
+    def _full_mask(self) -> Any:
+        return vector_of(BIT, [1] * self.width) if self.mask is None else self.mask
+
+    def _spread(self, vector: Any, pitch: int) -> Any:
+        """The lanes moved ``pitch`` apart, with zeros between."""
+        picks = [self.width if i % pitch else i // pitch for i in range(pitch * self.width)]
+        return self.build.shuffle(vector, ir.Constant(vector.type, None), picks)
+
+    def _pointers(self, place: Expr, kind: Any) -> Any:
+        pointers = ir.VectorType(kind.element.as_pointer(), self.width)
+        return self.build.ir.inttoptr(self._addresses(place), pointers)
+
+    def _load(self, place: Expr) -> Any:
+        build, pitch = self.build, self._pitch(place)
+        kind = vector_type(place.dtype, self.width)
+        if pitch is None:
+            name = f"llvm.masked.gather.{suffix(kind)}.v{self.width}p0"
+            pointers, nothing = self._pointers(place, kind), ir.Constant(kind, None)
+            return build.call(name, kind, pointers, INT32(1), self._full_mask(), nothing)
+        address = self._first_address(place)
+        if pitch == 0:
+            return build.splat(build.load(address, kind.element), self.width)
+        if pitch == 1:
+            return build.load(address, kind, self.mask)
+        wide = vector_type(place.dtype, pitch * self.width)
+        spaced = build.load(address, wide, self._spread(self._full_mask(), pitch))
+        return build.shuffle(spaced, spaced, range(0, wide.count, pitch))
+
+    def store(self, stores: Sequence[Store]) -> None:
+        """Compute every value before writing any, as an operand may be both read and written."""
+        values = self.evaluate([store.value for store in stores])
+        for (place, _), value in zip(stores, values):
+            pitch = self._pitch(place)
+            if pitch == 1:
+                self.build.store(self._first_address(place), value, self.mask)
+            elif pitch:
+                mask = self._spread(self._full_mask(), pitch)
+                self.build.store(self._first_address(place), self._spread(value, pitch), mask)
+            else:
+                name = f"llvm.masked.scatter.{suffix(value.type)}.v{self.width}p0"
+                pointers = self._pointers(place, value.type)
+                self.build.call(name, ir.VoidType(), value, pointers, INT32(1), self._full_mask())

@@ -1,0 +1,74 @@
+"""The one thread pool, which kernels and BLAS share. `driver` holds the native side."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+from nbgrad.core.layout import as_int
+from nbgrad.kernels.cpu import jit
+from nbgrad.kernels.cpu import tables as t
+
+
+def python_api(name: str, result: Any, *args: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *args)((name, ctypes.pythonapi))
+
+
+def permanent_words(count: int) -> Any:
+    """Zeroed, aligned memory that is never freed, for native code that outlives Python's objects."""
+    allocate = python_api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
+    start = (allocate(count + t.LINE, 8) | (8 * t.LINE - 1)) + 1
+    return (ctypes.c_int64 * count).from_address(start)
+
+
+def _default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # PyTorch obeys this variable too, and job schedulers set it.
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(asked) if asked.isdecimal() and int(asked) else cores or 1, t.MAX_THREADS)
+
+
+def _reset() -> None:
+    """Forget the workers, as a forked child must: it has none, and starts its own on demand."""
+    _state[t.STARTED] = _state[t.BUSY] = 0
+    _state[t.NAP_LOCK] = python_api("PyThread_allocate_lock", ctypes.c_void_p)()
+    acquire = python_api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+    acquire(_state[t.NAP_LOCK], 0)
+
+
+_state = permanent_words(t.POOL_WORDS)
+ADDRESS = ctypes.addressof(_state)
+_state[t.THREADS] = _default_threads()
+_reset()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset)
+
+
+@functools.cache
+def prepare() -> None:
+    """Load the workers' code. This must come before the first threaded grid."""
+
+    def define() -> Any:
+        from nbgrad.kernels.cpu import driver
+
+        return driver.serve
+
+    _state[t.WORKER_ENTRY] = jit.address("worker", define, c_convention=True)
+
+
+def get_num_threads() -> int:
+    """The most threads that one CPU operator uses."""
+    return int(_state[t.THREADS])
+
+
+def set_num_threads(count: int) -> None:
+    """Limit CPU operators, matrix products included, to ``count`` threads.
+
+    Results do not depend on the count.
+    """
+    count = as_int(count, "the number of threads")
+    if not 1 <= count <= t.MAX_THREADS:
+        raise RuntimeError(f"set_num_threads expects 1 to {t.MAX_THREADS} threads, got {count}")
+    _state[t.THREADS] = count

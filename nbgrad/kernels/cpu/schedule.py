@@ -1,0 +1,262 @@
+"""Choose the order, the kernel and the tiles for a loop."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.cpu import kernel, target
+from nbgrad.kernels.cpu.grid import Axis, Grid, even_tile, make_grid, wanted_tiles
+from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel, lower
+from nbgrad.kernels.loop import (
+    POSITION,
+    RESULT,
+    TENSOR,
+    Body,
+    Loop,
+    Operand,
+    accumulated,
+    read,
+    write,
+)
+from nbgrad.kernels.values import from_parts, parts
+
+# The longest runs that one accumulator folds; longer ones go through partial results.
+FOLDED_ALONG_ROW = 8192
+FOLDED_DOWN_COLUMN = 512
+# Below this many elements a loop takes the general kernel, rather than wait for a special one.
+SPECIALISE_ABOVE = 1024
+BYTES_PER_NS = 100  # from the second-level cache
+OPERATIONS_PER_NS = 8  # on whole vectors
+ROW_NS, TILE_NS = 1, 8
+
+
+class Dim(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # per operand, in elements
+    folded: bool = False
+
+
+class Stage(NamedTuple):
+    """A grid and its operands. If ``scratch`` is set, its result is that many partial results,
+    which the next stage receives as one more argument."""
+
+    grid: Grid
+    operands: Sequence[Operand]
+    lowered: kernel.Lowered
+    scratch: tuple[int, DType] | None = None
+
+
+def schedule(loop: Loop, argument_count: int) -> list[Stage]:
+    plan = _Plan(loop)
+    if loop.body.fold is None:
+        return [plan.map()]
+    return [plan.scan()] if loop.scans else plan.reduce(argument_count)
+
+
+class _Plan:
+    def __init__(self, loop: Loop) -> None:
+        self.loop, self.operands = loop, loop.operands
+        self.lowered = lower(loop.body)
+        self.in_memory = [i for i in sorted(self.lowered.used) if self.operands[i].kind == TENSOR]
+        self.scatters = bool(self.lowered.written & self.lowered.displaced)
+        self.dims = self._merged(self._ordered())
+        self.elements = math.prod(loop.shape)
+
+    def _ordered(self) -> list[Dim]:
+        """The dimensions, innermost first."""
+        used = self.lowered.used
+        by_dim = zip(*(o.strides if i in used else (0,) * len(o.strides)
+                       for i, o in enumerate(self.operands)))  # fmt: skip
+        dims = [
+            Dim(size, strides, dim in self.loop.folded)
+            for dim, (size, strides) in enumerate(zip(self.loop.shape, by_dim))
+            if size != 1
+        ][::-1]
+        if self.scatters:  # in index order, so that the last of two writes to one place stays
+            return dims
+        leaders = self.in_memory if self.loop.body.fold else self.lowered.written
+        return sorted(dims, key=lambda dim: max(abs(dim.strides[i]) for i in leaders))
+
+    @staticmethod
+    def _merged(dims: list[Dim]) -> list[Dim]:
+        merged: list[Dim] = []
+        for dim in dims:
+            inner = merged[-1] if merged else None
+            if (
+                inner
+                and inner.folded == dim.folded
+                and all(a * inner.size == b for a, b in zip(inner.strides, dim.strides))
+            ):
+                merged[-1] = inner._replace(size=inner.size * dim.size)
+            else:
+                merged.append(dim)
+        return merged
+
+    def _find(self, folded: bool, start: int = 0) -> int:
+        """The innermost such dimension from ``start`` on; one of size 1 is added if need be."""
+        for index in range(start, len(self.dims)):
+            if self.dims[index].folded == folded:
+                return index
+        self.dims.append(Dim(1, (0,) * len(self.operands), folded))
+        return len(self.dims) - 1
+
+    def _unit(self, operand: int) -> int:
+        return 1 if self.operands[operand].kind == POSITION else self.operands[operand].dtype.itemsize
+
+    def _axis(self, dim: Dim, tile: int = 1) -> Axis:
+        return Axis(dim.size, tuple(s * self._unit(i) for i, s in enumerate(dim.strides)), tile)
+
+    def _lanes(self) -> int:
+        fold = self.loop.body.fold
+        sizes = [self.operands[i].dtype.to_real().itemsize for i in self.in_memory]
+        sizes += [term.dtype.itemsize for term in fold.terms] if fold else []
+        lanes = target.VECTOR_BYTES // max(2, *sizes)
+        columns = self.dims[0].size
+        if self.elements > SPECIALISE_ABOVE and columns < lanes:
+            return max(2, 1 << (columns - 1).bit_length())
+        return lanes
+
+    def _steps(self) -> tuple[int | None, ...]:
+        columns, steps = self.dims[0], []
+        for i, stride in enumerate(columns.strides):
+            operand = self.operands[i]
+            if columns.size == 1 and i in self.in_memory:
+                stride = 1  # any would do, and this kernel is the likeliest to exist
+            paired = stride == 2 and self.elements > SPECIALISE_ABOVE and not operand.dtype.is_complex
+            steps.append(stride * self._unit(i) if stride in (0, 1) or paired else None)
+        return tuple(steps)
+
+    def _nanoseconds(self, lanes: int) -> float:
+        columns, *others = self.dims
+        rows = math.prod(dim.size for dim in others)
+        moved = sum(
+            self._unit(i) * min(abs(columns.strides[i]) or i in self.lowered.displaced, 8)
+            for i in self.in_memory
+        )
+        per_vector = max(moved * lanes / BYTES_PER_NS, self.lowered.operations / OPERATIONS_PER_NS)
+        return rows * (ROW_NS + per_vector * -(-columns.size // lanes))
+
+    def _tiles(self, row_dim: int, nanoseconds: float, widest: int, tallest: int) -> list[Axis]:
+        """Cut the dimensions that are not folded, outer ones first, to within the limits."""
+        columns, rows = self.dims[0], self.dims[row_dim]
+        width = even_tile(columns.size, columns.size / widest, 64)
+        height = even_tile(rows.size, rows.size / tallest)
+        axes = [self._axis(dim) for dim in self.dims]
+        axes[0], axes[row_dim] = self._axis(columns, width), self._axis(rows, height)
+        for index, multiple in ((row_dim, 1), (0, 64)):
+            missing = wanted_tiles(nanoseconds) / math.prod(axis.tiles for axis in axes)
+            if missing > 1 and not self.dims[index].folded:
+                axis = axes[index]
+                axes[index] = axis._replace(tile=even_tile(axis.size, axis.tiles * missing, multiple))
+        return axes
+
+    def _transposed(self) -> tuple[int, tuple[tuple[int, int], ...]]:
+        """The dimension to use as rows, and the operands that are contiguous along it."""
+        columns = self.dims[0]
+        candidates = [
+            i
+            for i in self.in_memory
+            if abs(columns.strides[i]) > 2
+            and i not in self.lowered.written | self.lowered.displaced
+            and self._unit(i) <= 8
+        ]
+        if self.elements > SPECIALISE_ABOVE and columns.size >= 8 and not self.scatters:
+            for index, dim in enumerate(self.dims):
+                found = tuple((i, self._unit(i)) for i in candidates if dim.strides[i] == 1)
+                if found and dim.size >= 8:
+                    return index, found
+        return 1, ()
+
+    def map(self) -> Stage:
+        self._find(False, self._find(False) + 1)
+        row_dim, transposed = self._transposed()
+        shape = Kernel("map", self.lowered, self._lanes(), self._steps(), transposed)
+        if self.scatters and self._collides(shape):
+            shape = Kernel("map", self.lowered, 1, shape.steps)
+        nanoseconds = self._nanoseconds(shape.lanes)
+        unlimited = max(self.elements, 1)
+        axes = self._tiles(row_dim, nanoseconds, STAGED_COLUMNS if transposed else unlimited, unlimited)
+        if transposed:
+            axes[row_dim] = axes[row_dim]._replace(tile=even_tile(max(axes[row_dim].tile, 64), 1, 16))
+        grid = make_grid(
+            kernel.address(shape), axes, 0, row_dim, nanoseconds, independent=not self.scatters
+        )
+        return Stage(grid, self.operands, self.lowered)
+
+    def _collides(self, shape: Kernel) -> bool:
+        """Whether two lanes of a scatter could write to one place."""
+        places = [store.place for store in self.lowered.body.stores]
+        return any(
+            shape.steps[place.detail[0]] == 0 or id(place.args[0]) in shape.varying
+            for place in places
+        )
+
+    def _orient(self) -> tuple[bool, int]:
+        """Whether the fold runs along rows, and which dimension the rows are."""
+        self._find(True)
+        along = self.dims[0].folded
+        return along, self._find(not along, 1)
+
+    def scan(self) -> Stage:
+        along, row_dim = self._orient()
+        assert self.loop.body.fold is not None
+        lanes = self._lanes() if self.loop.body.fold.regroupable or not along else 1
+        nest = "scan_along_rows" if along else "scan_down_columns"
+        address = kernel.address(Kernel(nest, self.lowered, lanes, self._steps()))
+        nanoseconds = self._nanoseconds(lanes) * 3
+        axes = self._tiles(row_dim, nanoseconds, self.elements, self.elements)
+        return Stage(make_grid(address, axes, 0, row_dim, nanoseconds), self.operands, self.lowered)
+
+    def reduce(self, argument_count: int) -> list[Stage]:
+        along, row_dim = self._orient()
+        if along and self.dims[row_dim].size == 1 and self.dims[1].folded:
+            row_dim = 1  # nothing is kept, so the rows become partial results
+        lanes = self._lanes()
+        nanoseconds = self._nanoseconds(lanes)
+        limits = (FOLDED_ALONG_ROW, max(self.elements, 1))
+        if not along:
+            limits = (BUFFERED_COLUMNS, FOLDED_DOWN_COLUMN)
+        axes = self._tiles(row_dim, nanoseconds, *limits)
+        nest = "reduce_along_rows" if along else "reduce_down_columns"
+        fold_dim = 0 if along else row_dim
+        left = [axes[i].tiles if i == fold_dim else dim.size for i, dim in enumerate(self.dims)]
+        if all(size == 1 for size, dim in zip(left, self.dims) if dim.folded):
+            address = kernel.address(Kernel(nest, self.lowered, lanes, self._steps()))
+            grid = make_grid(address, axes, 0, row_dim, nanoseconds)
+            return [Stage(grid, self.operands, self.lowered)]
+
+        slot = len(self.operands)
+        gather, finish, dtype = _split(self.loop.body, slot)
+        strides = [math.prod(left[:i]) for i in range(len(left))]
+        for i, axis in enumerate(axes):
+            step = strides[i] * dtype.itemsize
+            within, between = (0, step) if i == fold_dim else (step, step * axis.tile)
+            tile_strides = (*(stride * axis.tile for stride in axis.strides), between)
+            axes[i] = Axis(axis.size, (*axis.strides, within), axis.tile, tile_strides)
+        lowered = lower(gather)
+        steps = (*self._steps(), axes[0].strides[-1])
+        grid = make_grid(
+            kernel.address(Kernel(nest, lowered, lanes, steps)), axes, 0, row_dim, nanoseconds
+        )
+        partials = Operand(TENSOR, RESULT, dtype, ())
+        first = Stage(grid, [*self.operands, partials], lowered, (math.prod(left), dtype))
+        operands = [
+            operand._replace(strides=tuple(dim.strides[i] for dim in self.dims))
+            for i, operand in enumerate(self.operands)
+        ]
+        operands.append(Operand(TENSOR, argument_count, dtype, tuple(strides)))
+        folded = tuple(i for i, dim in enumerate(self.dims) if dim.folded)
+        return [first, *schedule(Loop(finish, tuple(left), operands, folded), argument_count + 1)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _split(body: Body, slot: int) -> tuple[Body, Body, DType]:
+    """A reduction as one that leaves partial results in operand ``slot``, and one that ends it."""
+    assert body.fold is not None
+    dtype = from_parts(body.fold.terms).dtype
+    gather = Body(write(slot, accumulated(dtype), dtype), body.fold)
+    return gather, Body(body.stores, body.fold._replace(terms=parts(read(slot, dtype)))), dtype

@@ -1,0 +1,61 @@
+"""The word offsets of the tables that Python writes and native code reads."""
+
+from __future__ import annotations
+
+MAX_OPERANDS = 80  # an index per dimension, and room to spare
+MAX_GRID_DIMS = 68
+MAX_THREADS = 256
+MAX_PARTS_PER_THREAD = 4
+LINE = 16  # words; two cache lines, which some processors fetch together
+
+# A grid: the tiles of one kernel. After the header come, for each grid dimension from the fastest
+# on, its tile count and each operand's stride per tile; then the kernel's own parameters.
+(
+    KERNEL,
+    OPERAND_COUNT,
+    DIM_COUNT,
+    TILE_COUNT,
+    PARTS_PER_THREAD,  # 0 keeps the work on the calling thread
+    COLUMN_DIM,
+    TILE_COLUMNS,
+    LAST_COLUMNS,
+    ROW_DIM,
+    TILE_ROWS,
+    LAST_ROWS,
+    GRID_HEADER,
+) = range(12)
+
+# The pool. Words that different threads write are on different lines.
+THREADS, STARTED, WORKER_ENTRY, NAP_LOCK = range(4)
+BUSY = LINE
+EPOCH, JOB_GRID, JOB_POINTERS, JOB_PARTS, JOB_THREADS = range(2 * LINE, 2 * LINE + 5)
+UNFINISHED, FAILED = range(3 * LINE, 3 * LINE + 2)
+MAILBOXES = 4 * LINE  # a line per worker
+CLAIMS = MAILBOXES + MAX_THREADS * LINE  # a line per thread, a word per part
+POOL_WORDS = CLAIMS + MAX_THREADS * LINE
+POOL, RANK, ASLEEP, BELL = range(4)  # within a mailbox
+
+# A launch. After the header comes a record per operand.
+(
+    LAUNCH_GRID,
+    LAUNCH_POOL,
+    RELEASES_GIL,
+    ARGUMENT_COUNT,
+    ARRAY_CLASS,
+    ON_FAILURE,
+    WRITES_ARGUMENT,
+    PROTOTYPE,  # 0 if the launch returns nothing
+    PROTOTYPE_WORDS,
+    ALLOCATOR,  # 0 to ask NumPy directly, with the next four
+    NEW_NDARRAY,
+    NDARRAY_CLASS,
+    RESULT_DTYPE,
+    RESULT_LENGTH,
+    LAUNCH_HEADER,
+) = range(15)
+SOURCE, ARGUMENT, ITEMSIZE, BYTE_OFFSET, BYTE_SPAN, ALIASING, RECORD = range(7)
+FROM_NOWHERE, FROM_ARRAY, FROM_RESULT, FROM_INT, FROM_FLOAT, FROM_COMPLEX = range(6)  # SOURCE
+MUST_BE_APART, MAY_COINCIDE, IS_WRITTEN = range(3)  # ALIASING
+
+# Why a launch failed.
+CHECK_FAILED, OVERLAP, NOT_AN_ARRAY = 1, 2, 3

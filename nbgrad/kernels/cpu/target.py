@@ -1,0 +1,24 @@
+"""The processor that kernels are compiled for."""
+
+from __future__ import annotations
+
+import os
+
+import llvmlite.binding as llvm
+
+
+def _features() -> frozenset[str]:
+    """The instruction sets that Numba will use, found without the cost of importing it."""
+    generic = os.environ.get("NUMBA_CPU_NAME", "").lower() == "generic"
+    host = "" if generic else llvm.get_host_cpu_features().flatten()
+    listed = os.environ.get("NUMBA_CPU_FEATURES", host).split(",")
+    return frozenset(feature[1:] for feature in listed if feature.startswith("+"))
+
+
+TRIPLE: str = llvm.get_process_triple()
+FEATURES = _features()
+DESCRIPTION = f"{TRIPLE} {llvm.get_host_cpu_name()} {sorted(FEATURES)}"
+
+IS_X86 = TRIPLE.startswith("x86_64")
+VECTOR_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx" in FEATURES else 16
+VECTOR_REGISTERS = 16 if IS_X86 and VECTOR_BYTES < 64 else 32

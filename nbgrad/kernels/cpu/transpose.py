@@ -1,0 +1,39 @@
+"""Copy a block into a buffer with its rows and columns exchanged, a square of vectors at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from nbgrad.kernels.cpu import target
+from nbgrad.kernels.cpu.builder import Builder
+
+
+def side(itemsize: int) -> int:
+    return min(16, target.VECTOR_BYTES // itemsize)
+
+
+def transpose_strip(
+    build: Builder, source: Any, stride: Any, count: Any, length: Any, itemsize: int, buffer: Any,
+    pitch: int,
+) -> None:  # fmt: skip
+    """Turn ``count`` runs of ``length <= side`` elements, ``stride`` bytes apart, into columns.
+
+    The buffer's rows are ``pitch`` bytes apart. It is written in whole squares.
+    """
+    size = side(itemsize)
+    kind = ir.VectorType(ir.IntType(8 * itemsize), size)
+    mask, last = build.first_lanes(length, size), build.sub(count, 1)
+    low = [i // 2 + size * (i % 2) for i in range(size)]
+    high = [pick + size // 2 for pick in low]
+    with build.loop(0, count, size) as first:
+        runs = (build.smaller(build.add(first, i), last) for i in range(size))
+        square = [build.load(build.advance(source, run, stride), kind, mask) for run in runs]
+        # Each perfect shuffle rotates an element's (row, column) bits by one place.
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(square[: size // 2], square[size // 2 :])
+            square = [build.shuffle(a, b, picks) for a, b in pairs for picks in (low, high)]
+        corner = build.advance(buffer, first, itemsize)
+        for i, vector in enumerate(square):
+            build.store(build.add(corner, i * pitch), vector)

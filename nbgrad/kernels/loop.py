@@ -1,0 +1,152 @@
+"""What a kernel does, in terms that suit any device.
+
+A `Body` is the work on one element. It knows dtypes but no sizes, so one body serves every shape.
+A `Loop` runs a body over a shape, and says where each operand's elements are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nbgrad.core.dtypes import bool_, int16, int64, uint8
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.core.layout import Shape, Strides
+from nbgrad.core.spec import CONJ, NEG, ZERO
+from nbgrad.kernels import narrow
+from nbgrad.kernels.expr import Expr, rewrite
+from nbgrad.kernels.values import Value, cast, from_parts, parts
+
+# Where an operand comes from.
+TENSOR, NUMBER, POSITION = range(3)
+RESULT = -1  # the `argument` of the tensor that a launch allocates and returns
+
+
+class Operand(NamedTuple):
+    """At loop index ``i``, the element ``offset + i · strides`` of a launch's argument.
+
+    A ``POSITION`` has no memory: that sum is itself its value, which makes counters and
+    run-time constants. ``reach`` is how many elements further a displacement may go.
+    """
+
+    kind: int
+    argument: int
+    dtype: DType
+    strides: Strides
+    offset: int = 0
+    reach: int = 0
+
+
+def position(strides: Strides, start: int = 0) -> Operand:
+    return Operand(POSITION, 0, int64, strides, start)
+
+
+class Store(NamedTuple):
+    """Write ``value`` where the load ``place`` reads."""
+
+    place: Expr
+    value: Expr
+
+
+class Fold(NamedTuple):
+    """A running combination of ``terms``, which the body's stores read through `accumulated`.
+
+    Each field has an entry per real component. A fold that is not ``regroupable`` is scanned
+    strictly in order.
+    """
+
+    terms: tuple[Expr, ...]
+    identity: tuple[Expr, ...]
+    combined: tuple[Expr, ...]
+    regroupable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    stores: tuple[Store, ...]
+    fold: Fold | None = None
+
+    def roots(self) -> list[Expr]:
+        folded = (*self.fold.terms, *self.fold.identity, *self.fold.combined) if self.fold else ()
+        return [*(expr for store in self.stores for expr in store), *folded]
+
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Body:
+        new = iter(rewrite(self.roots(), change))
+        stores = tuple(Store(next(new), next(new)) for _ in self.stores)
+        if self.fold is None:
+            return Body(stores)
+        terms, identity, combined = (tuple(next(new) for _ in group) for group in self.fold[:3])
+        return Body(stores, Fold(terms, identity, combined, self.fold.regroupable))
+
+
+class Loop(NamedTuple):
+    """A body with a fold is reduced over the ``folded`` dimensions, or scanned along the one."""
+
+    body: Body
+    shape: Shape
+    operands: Sequence[Operand]
+    folded: tuple[int, ...] = ()
+    scans: bool = False
+
+
+def _places(operand: int, dtype: DType, displacement: Expr | None) -> list[Expr]:
+    """Loads of an element's components, as they are stored."""
+    stored = uint8 if dtype is bool_ else dtype.to_real() if dtype.computed_as is dtype else int16
+    args = () if displacement is None else (displacement * dtype.itemsize,)
+    offsets = range(0, dtype.itemsize, stored.itemsize)
+    return [Expr("load", stored, args, (operand, offset)) for offset in offsets]
+
+
+def _apply_flags(value: Any, flags: int) -> Any:
+    value = value.conj() if flags & CONJ else value
+    return -value if flags & NEG else value
+
+
+def read(operand: int, dtype: DType, flags: int = 0, displacement: Expr | None = None) -> Any:
+    """An operand's element, or the one ``displacement`` elements after it."""
+    if flags & ZERO:
+        return cast(0, dtype)
+    value = from_parts(_places(operand, dtype, displacement))
+    if dtype.computed_as is not dtype:
+        value = narrow.widen(value, dtype)
+    return _apply_flags(cast(value, dtype), flags)
+
+
+def read_position(operand: int) -> Expr:
+    return Expr("position", int64, (), (operand, 0))
+
+
+def write(
+    operand: int, value: Value, dtype: DType, flags: int = 0, displacement: Expr | None = None
+) -> tuple[Store, ...]:
+    """The stores after which `read` gives ``value``, cast to ``dtype``."""
+    components = parts(_apply_flags(cast(value, dtype), flags))
+    if dtype.computed_as is not dtype:
+        components = (narrow.narrow(components[0], dtype),)
+    places = _places(operand, dtype, displacement)
+    return tuple(Store(place, part.cast(place.dtype)) for place, part in zip(places, components))
+
+
+def rounded(value: Value, dtype: DType) -> Any:
+    """``value`` as it would be after a trip through memory of ``dtype``."""
+    result = cast(value, dtype)
+    if dtype.computed_as is dtype:
+        return result
+    return narrow.widen(narrow.narrow(result, dtype), dtype)
+
+
+def _placeholder(op: str, dtype: DType) -> Any:
+    return from_parts([Expr(op, dtype.to_real(), (), i) for i in range(1 + dtype.is_complex)])
+
+
+def accumulated(dtype: DType) -> Any:
+    """The value of a body's fold."""
+    return _placeholder("accumulated", dtype)
+
+
+def fold(
+    term: Value, identity: complex, combine: Callable[[Any, Any], Value], regroupable: bool = True
+) -> Fold:
+    combined = combine(accumulated(term.dtype), _placeholder("incoming", term.dtype))
+    return Fold(parts(term), parts(cast(identity, term.dtype)), parts(combined), regroupable)
