@@ -1,17 +1,49 @@
-"""Branch-free elementary functions, which vectorise where calls to the C library cannot."""
+"""Branch-free elementary functions, which vectorise where calls to the C library cannot.
+
+Each is within 2 ulp in float32 and float64, and has C99's special values. Arguments that programs
+seldom have, such as huge angles or subnormal logarithms, go to the C library one at a time.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from nbgrad.kernels.expr import Expr, libm
+from nbgrad.kernels.expr import Expr
+from nbgrad.kernels.vecmath import (
+    algebraic,
+    error_function,
+    exponential,
+    hyperbolic,
+    logarithm,
+    trigonometric,
+)
 
-FUNCTIONS: dict[str, Callable[..., Expr]] = {}
+FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "sigmoid": exponential.sigmoid,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
+    "atan2": trigonometric.atan2,
+    "sinh": hyperbolic.sinh,
+    "cosh": hyperbolic.cosh,
+    "tanh": hyperbolic.tanh,
+    "erf": error_function.erf,
+    "pow": algebraic.power,
+    "hypot": algebraic.hypot,
+    "fmod": algebraic.fmod,
+}
 
 
 def expand(node: Expr) -> Expr:
     """Replace a `call` with its implementation."""
-    if node.op != "call":
-        return node
-    function = FUNCTIONS.get(node.detail)
-    return function(*node.args) if function else libm(node.detail, *node.args)
+    return FUNCTIONS[node.detail](*node.args) if node.op == "call" else node
