@@ -116,10 +116,9 @@ def polynomials(single: bool) -> Iterator[tuple[str, str, Fit]]:
         Fit(pick(5, 10), -reach, reach, lambda r: (mp.expm1(r) - r) / r**2, lambda r: r),
     )
     if single:
-        comment = "log(1 + f) = f + f² P(f) for 1 + f between √½ and √2"
         yield (
             "LOG",
-            comment,
+            "log(1 + f) = f + f² P(f) for 1 + f between √½ and √2",
             Fit(
                 8,
                 1 / root - 1,
@@ -187,11 +186,7 @@ def constants(precision: int) -> Iterator[tuple[str, str, list[Any]]]:
     yield "LOG10_2", "log(2) / log(10), as a sum", split(mp.ln2 / mp.ln10, pair)
     yield "TWELFTH", "1 / 12, as a sum", split(mpf(1) / 12, pair)
     yield "HALF_PI", "π/2, as a sum", split(mp.pi / 2, [precision] * 3)
-    yield (
-        "POSITIVE_PI",
-        "π, as a sum of positive parts",
-        split(mp.pi, [precision] * 3, "d"),
-    )
+    yield "POSITIVE_PI", "π, as a sum of positive parts", split(mp.pi, [precision] * 3, "d")
 
 
 def main() -> None:

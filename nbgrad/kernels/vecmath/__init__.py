@@ -1,7 +1,8 @@
 """Branch-free elementary functions, which vectorise where calls to the C library cannot.
 
 Each is within 2 ulp in float32 and float64, and has C99's special values. Arguments that programs
-seldom have, such as huge angles or subnormal logarithms, go to the C library one at a time.
+seldom have, such as huge angles or subnormal logarithms, go to the C library one at a time and
+have its accuracy.
 """
 
 from __future__ import annotations

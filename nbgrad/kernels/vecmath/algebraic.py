@@ -31,7 +31,7 @@ def hypot(x: Expr, y: Expr) -> Expr:
 
 
 def fmod(x: Expr, y: Expr) -> Expr:
-    """Exact: a small quotient rounds to at most one too many, and the remainder is representable."""
+    """Exact, as a small quotient rounds to at most one too many and the rest is representable."""
     dividend, divisor = abs(x), abs(y)
     quotient = dividend / divisor
     rest = fma(-quotient.trunc(), divisor, dividend)

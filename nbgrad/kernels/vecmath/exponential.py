@@ -88,7 +88,7 @@ def sigmoid(x: Expr) -> Expr:
     """``2^k / (2^k + e^-r)``, whose numerator is exact.
 
     Both sides are scaled up, so that only the quotient can be subnormal and the numerator is zero
-    at the lower clamp.
+    at the lower clamp. The two sums and the division use up the whole 2 ulp in the worst case.
     """
     form = FORMATS[x.dtype]
     headroom = form.fraction_bits + 1

@@ -50,7 +50,7 @@ def tanh(x: Expr) -> Expr:
     """
     form = FORMATS[x.dtype]
     size = at_most(abs(x), (form.fraction_bits + 5) * LOG_2 / 2)
-    near = size < 0.55  # from here on tanh exceeds 1/2, so that 1 - complement does not cancel
+    near = size < 0.55  # beyond this tanh exceeds 1/2, so that 1 - complement does not cancel
     k, field = nearest_whole(size, 1 / LOG_2, (form.bias - 1) // 2)
     r = select(near, size, fma(k, -LN2[x.dtype][0], size))
     z = r * r

@@ -111,6 +111,7 @@ def precise_log(x: Expr) -> tuple[Expr, Expr]:
     series = fma(cube, twelfth, s)
     low = fma(cube, twelfth, s - series)
     low = fma(fma(s, z_lost, cube_lost), twelfth, low)
+    # The derivative of the whole series in s, 1 / (1 - z/4), to the precision that matters.
     slope = (1.0, 1 / 4) if x.dtype is float32 else (1.0, 1 / 4, 1 / 16)
     low = fma(s_lost, polynomial(z, slope), low)
     low = fma(cube, polynomial(z, (twelfth_lost, *PRECISE_LOG[x.dtype])), low)
