@@ -1,0 +1,266 @@
+"""nbgrad: Numba-compiled tensors with autograd and PyTorch's API.
+
+Use it as ``import nbgrad as torch``.
+"""
+
+# ruff: noqa: F401 - every import here is a public name
+
+from math import e, inf, nan, pi
+
+from nbgrad import autograd, nn, optim
+from nbgrad._tensor import Tensor
+from nbgrad.autograd.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+from nbgrad.core.devices import device
+from nbgrad.core.dtypes import (
+    bfloat16,
+    complex64,
+    complex128,
+    dtype,
+    finfo,
+    float16,
+    float32,
+    float64,
+    get_default_dtype,
+    iinfo,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+)
+from nbgrad.core.dtypes import bool_ as bool
+from nbgrad.core.formats import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    layout,
+    memory_format,
+    preserve_format,
+    strided,
+)
+from nbgrad.core.layout import Size
+from nbgrad.core.promotion import can_cast, promote_types
+from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
+from nbgrad.ops.conversion import clone, detach, resolve_conj, resolve_neg
+from nbgrad.ops.creation import (
+    arange,
+    as_tensor,
+    efficient_zeros,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    tensor,
+    zeros,
+    zeros_like,
+)
+from nbgrad.ops.elementwise import (
+    add,
+    addcdiv,
+    addcmul,
+    allclose,
+    clamp,
+    clamp_max,
+    clamp_min,
+    div,
+    equal,
+    isclose,
+    lerp,
+    masked_fill,
+    nan_to_num,
+    positive,
+    pow,
+    result_type,
+    round,
+    sgn,
+    square,
+    sub,
+    where,
+)
+from nbgrad.ops.generator import (
+    Generator,
+    default_generator,
+    get_rng_state,
+    initial_seed,
+    manual_seed,
+    seed,
+    set_rng_state,
+)
+from nbgrad.ops.host import from_numpy, is_nonzero
+from nbgrad.ops.indexing import index_put
+from nbgrad.ops.joining import (
+    cat,
+    chunk,
+    diag,
+    flip,
+    meshgrid,
+    repeat_interleave,
+    roll,
+    split,
+    stack,
+    tril,
+    triu,
+    unbind,
+)
+from nbgrad.ops.mutating import foreach_add_ as _foreach_add_
+from nbgrad.ops.printing import set_printoptions
+from nbgrad.ops.products import addmm, baddbmm, bmm, dot, matmul, mm, mv, outer, vdot
+from nbgrad.ops.properties import (
+    is_complex,
+    is_conj,
+    is_floating_point,
+    is_neg,
+    is_tensor,
+    is_zerotensor,
+    numel,
+    set_default_dtype,
+)
+from nbgrad.ops.random import (
+    bernoulli,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+)
+from nbgrad.ops.reductions import (
+    all,
+    amax,
+    amin,
+    any,
+    argmax,
+    argmin,
+    count_nonzero,
+    cumprod,
+    cumsum,
+    max,
+    mean,
+    min,
+    prod,
+    sum,
+)
+from nbgrad.ops.scattering import (
+    gather,
+    index_add,
+    index_select,
+    masked_select,
+    nonzero,
+    scatter,
+    scatter_add,
+)
+from nbgrad.ops.statistics import log_softmax, logsumexp, norm, softmax, std, var
+from nbgrad.ops.typed import TensorType as _TensorType
+from nbgrad.ops.views import (
+    adjoint,
+    as_strided,
+    broadcast_shapes,
+    broadcast_tensors,
+    broadcast_to,
+    conj,
+    diagonal,
+    flatten,
+    imag,
+    movedim,
+    narrow,
+    permute,
+    ravel,
+    real,
+    reshape,
+    select,
+    squeeze,
+    swapaxes,
+    t,
+    transpose,
+    unflatten,
+    unsqueeze,
+    view_as_real,
+)
+from nbgrad.primitives.arithmetic import (
+    absolute,
+    floor_divide,
+    fmod,
+    log,
+    mul,
+    neg,
+    reciprocal,
+    remainder,
+    rsqrt,
+    sign,
+    sqrt,
+    true_divide,
+)
+from nbgrad.primitives.logic import (
+    bitwise_and,
+    bitwise_left_shift,
+    bitwise_not,
+    bitwise_or,
+    bitwise_right_shift,
+    bitwise_xor,
+    eq,
+    ge,
+    gt,
+    isfinite,
+    isinf,
+    isnan,
+    le,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
+    lt,
+    ne,
+)
+from nbgrad.primitives.piecewise import ceil, floor, maximum, minimum, relu, trunc
+from nbgrad.primitives.transcendental import (
+    acos,
+    asin,
+    atan,
+    atan2,
+    cos,
+    cosh,
+    erf,
+    exp,
+    expm1,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    sigmoid,
+    sin,
+    sinh,
+    tan,
+    tanh,
+)
+
+__version__ = "0.1.0"
+
+newaxis = None
+half, float, double = float16, float32, float64
+short, int, long = int16, int32, int64
+cfloat, cdouble = complex64, complex128
+
+BoolTensor, ByteTensor, CharTensor, ShortTensor = map(_TensorType, (bool, uint8, int8, int16))
+IntTensor, LongTensor, HalfTensor = map(_TensorType, (int32, int64, float16))
+FloatTensor, DoubleTensor, BFloat16Tensor = map(_TensorType, (float32, float64, bfloat16))
+
+# Other names that PyTorch has for the same operators.
+abs, arccos, arcsin, arctan, arctan2, clip = absolute, acos, asin, atan, atan2, clamp
+divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
+swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
+concat, concatenate, _efficientzerotensor = cat, cat, efficient_zeros
+_is_zerotensor = is_zerotensor

@@ -67,8 +67,6 @@ class Product(NamedTuple):
 class Backend(abc.ABC):
     """One type of device."""
 
-    has_values = True
-
     def locate(self, requested: device) -> device:
         """The device that a name means. By default a type has just one, with no index."""
         if requested.index:
@@ -90,6 +88,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def compile(self, loop: Loop, call: Call) -> Launch:
         """A function that runs the loop."""
+
+    @abc.abstractmethod
+    def argsort_rows(self, storage: Any, rows: int, length: int) -> Any:
+        """Storage with the int64 indices that sort each row of a contiguous matrix."""
+
+    @abc.abstractmethod
+    def polar_factors(self, storage: Any, shape: tuple[int, ...]) -> Any:
+        """Storage with ``U @ Vh`` of the thin SVD of each matrix of a contiguous batch."""
 
     def compile_product(self, product: Product, call: Call) -> Launch | None:
         """A function for the product, or None to have it run as an ordinary reduction."""

@@ -13,8 +13,6 @@ from nbgrad.kernels.loop import Loop
 
 
 class MetaBackend(Backend):
-    has_values = False
-
     def allocate(self, length: int, dtype: DType, where: device) -> Extent:
         return Extent(length * dtype.itemsize)
 
@@ -23,6 +21,12 @@ class MetaBackend(Backend):
 
     def download(self, storage: Extent) -> np.ndarray[Any, Any]:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+
+    def argsort_rows(self, storage: Extent, rows: int, length: int) -> Extent:
+        return Extent(8 * rows * length)
+
+    def polar_factors(self, storage: Extent, shape: tuple[int, ...]) -> Extent:
+        return storage
 
     def compile(self, loop: Loop, call: Call) -> Launch:
         prototype = call.prototype

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 _SPELLING = re.compile(r"([a-z_][a-z_0-9]*)(?::(0|[1-9][0-9]*))?")
+_interned: dict[str, device] = {}  # equal devices are one object, which hashes quickly
 
 
 class device:
@@ -20,15 +21,18 @@ class device:
     _type: str
     _index: int | None
 
-    def __init__(self, type: str | device, index: int | None = None) -> None:
+    def __new__(cls, type: str | device, index: int | None = None) -> device:
         if not isinstance(type, (str, device)):
             raise TypeError(f"a device is named by a string such as 'cpu', not by {type!r}")
         spelled = str(type) if index is None else f"{type}:{operator.index(index)}"
+        if spelled in _interned:
+            return _interned[spelled]
         match = _SPELLING.fullmatch(spelled)
         if match is None:
             raise RuntimeError(f"Invalid device string: {spelled!r}")
-        self._type = match[1]
-        self._index = None if match[2] is None else int(match[2])
+        self = object.__new__(cls)
+        self._type, self._index = match[1], None if match[2] is None else int(match[2])
+        return _interned.setdefault(spelled, self)
 
     @property
     def type(self) -> str:
@@ -37,14 +41,6 @@ class device:
     @property
     def index(self) -> int | None:
         return self._index
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, device):
-            return NotImplemented
-        return self._type == other._type and self._index == other._index
-
-    def __hash__(self) -> int:
-        return hash((self._type, self._index))
 
     def __str__(self) -> str:
         return self._type if self._index is None else f"{self._type}:{self._index}"

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from nbgrad.core.layout import Shape, Strides, contiguous_strides, strides_in_order
+from nbgrad.core.devices import device
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.core.layout import Shape, Strides, contiguous_strides, same_addresses, strides_in_order
+from nbgrad.core.spec import Spec, spec_of
 
 
 class _Constant:
@@ -48,3 +52,25 @@ def strides_in_format(shape: Shape, format: Any) -> Strides:
             f"required rank {rank} tensor to use {format.name} format, got shape {list(shape)}"
         )
     return strides_in_order(shape, (1, *range(rank - 1, 1, -1), 0))
+
+
+def is_in_format(spec: Spec, format: Any) -> bool:
+    if format in CHANNELS_LAST_RANKS and spec.ndim != CHANNELS_LAST_RANKS[format]:
+        return False
+    return same_addresses(spec.shape, spec.strides, strides_in_format(spec.shape, format))
+
+
+def shared_format(specs: Sequence[Spec]) -> memory_format:
+    """Channels-last if all the specs clearly are, and otherwise contiguous."""
+    for format in CHANNELS_LAST_RANKS:
+        if specs and all(is_in_format(spec, format) and not spec.contiguous for spec in specs):
+            return format
+    return contiguous_format
+
+
+def spec_like(spec: Spec, dtype: DType | None, where: device | None, format: Any) -> Spec:
+    """The spec of a new tensor modelled on another."""
+    if format is None or format is preserve_format:
+        return spec.fresh(dtype, where)
+    strides = strides_in_format(spec.shape, format)
+    return spec_of(spec.shape, strides, dtype or spec.dtype, where or spec.device)

@@ -65,7 +65,9 @@ class Expr:
         return self._unary("neg") if self.dtype.is_floating_point else 0 - self
 
     def __abs__(self) -> Expr:
-        return self._unary("fabs") if self.dtype.is_floating_point else select(self < 0, -self, self)
+        return (
+            self._unary("fabs") if self.dtype.is_floating_point else select(self < 0, -self, self)
+        )
 
     def __invert__(self) -> Expr:
         return self ^ (True if self.dtype is bool_ else -1)

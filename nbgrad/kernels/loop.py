@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from nbgrad.core.dtypes import bool_, int16, int64, uint8
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import Shape, Strides
-from nbgrad.core.spec import CONJ, NEG, ZERO
+from nbgrad.core.spec import CONJ, NEG
 from nbgrad.kernels import narrow
 from nbgrad.kernels.expr import Expr, rewrite
 from nbgrad.kernels.values import Value, cast, from_parts, parts
@@ -61,6 +61,10 @@ class Fold(NamedTuple):
     combined: tuple[Expr, ...]
     regroupable: bool
 
+    @property
+    def dtype(self) -> DType:
+        return from_parts(self.terms).dtype
+
 
 @dataclass(frozen=True, eq=False)
 class Body:
@@ -105,8 +109,6 @@ def _apply_flags(value: Any, flags: int) -> Any:
 
 def read(operand: int, dtype: DType, flags: int = 0, displacement: Expr | None = None) -> Any:
     """An operand's element, or the one ``displacement`` elements after it."""
-    if flags & ZERO:
-        return cast(0, dtype)
     value = from_parts(_places(operand, dtype, displacement))
     if dtype.computed_as is not dtype:
         value = narrow.widen(value, dtype)

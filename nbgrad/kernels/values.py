@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from nbgrad.core.dtypes import bool_
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.kernels.expr import Expr, alike, constant, select
+from nbgrad.kernels.expr import Expr, alike, call, constant, select
 
 
 class Complex:
@@ -65,6 +65,9 @@ class Complex:
     def __neg__(self) -> Complex:
         return Complex(-self.real, -self.imag)
 
+    def __abs__(self) -> Expr:
+        return call("hypot", self.real, self.imag)
+
     def __eq__(self, other: Any) -> Any:
         other = self._lift(other)
         return (self.real == other.real) & (self.imag == other.imag)
@@ -74,6 +77,34 @@ class Complex:
 
     def conj(self) -> Complex:
         return Complex(self.real, -self.imag)
+
+
+class Zero:
+    """An element of a zero tensor: a term that sums drop, and that absorbs even NaN in products."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+
+    def __add__(self, other: Any) -> Any:
+        return other
+
+    def __sub__(self, other: Any) -> Any:
+        return -other
+
+    def __mul__(self, other: Any) -> Zero:
+        return self
+
+    def __neg__(self) -> Zero:
+        return self
+
+    def __truediv__(self, other: Any) -> Any:
+        return cast(0, self.dtype) / other if isinstance(other, Zero) else self
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / cast(0, self.dtype)
+
+    __radd__ = __rsub__ = __add__
+    __rmul__ = __mul__
 
 
 Value: TypeAlias = Expr | Complex
@@ -87,8 +118,10 @@ def from_parts(components: Sequence[Expr]) -> Any:
     return Complex(*components) if len(components) == 2 else components[0]
 
 
-def cast(value: Value | complex, dtype: DType) -> Any:
+def cast(value: Value | Zero | complex, dtype: DType) -> Any:
     """A value or a literal in the type that ``dtype`` is computed in."""
+    if isinstance(value, Zero):
+        value = 0
     real = dtype.computed_as.to_real()
     if not isinstance(value, (Expr, Complex)):
         literals = (value.real, value.imag)[: 1 + dtype.is_complex]

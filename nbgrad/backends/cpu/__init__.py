@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbgrad.backends.base import Array, Backend, Call, Launch, Product
-from nbgrad.backends.cpu import launch, memory, matmul
+from nbgrad.backends.cpu import launch, matmul, memory
 from nbgrad.core.devices import HOST, device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import spec_of
@@ -25,6 +25,15 @@ class CpuBackend(Backend):
     def download(self, storage: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         return storage
 
+    def argsort_rows(self, storage: np.ndarray[Any, Any], rows: int, length: int) -> Any:
+        return storage.reshape(rows, length).argsort().astype(np.int64, copy=False).ravel()
+
+    def polar_factors(self, storage: np.ndarray[Any, Any], shape: tuple[int, ...]) -> Any:
+        if not np.isfinite(storage).all():
+            raise RuntimeError("the singular values of a matrix with NaN or infinity are undefined")
+        left, _, right = np.linalg.svd(storage.reshape(shape), full_matrices=False)
+        return (left @ right).ravel()
+
     def compile(self, loop: Loop, call: Call) -> Launch:
         launches = []
         for extra, stage in enumerate(schedule(loop, call.argument_count)):
@@ -41,7 +50,10 @@ class CpuBackend(Backend):
 
         def run_stages(*arguments: Any) -> Any:
             for stage in earlier:
-                arguments += (stage(*arguments),)
+                partials = stage(*arguments)
+                if type(partials) is not Array:  # what `on_failure` returned
+                    return partials
+                arguments += (partials,)
             return last(*arguments)
 
         return run_stages

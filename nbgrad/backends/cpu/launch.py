@@ -30,7 +30,9 @@ _new_function = pool.python_api(
 
 def capsule_pointer(capsule: object) -> int:
     name = pool.python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)(capsule)
-    get = pool.python_api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    get = pool.python_api(
+        "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
+    )
     return int(get(capsule, name))
 
 

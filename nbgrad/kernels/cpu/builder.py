@@ -137,6 +137,23 @@ class Builder:
             name = f"llvm.masked.store.{suffix(value.type)}.p0"
             self.call(name, ir.VoidType(), value, pointer, INT32(1), mask)
 
+    def spaced(self, first: Any, stride: Any, lanes: int) -> Any:
+        """A vector of addresses, ``stride`` bytes apart."""
+        offsets = self.ir.mul(vector_of(WORD, range(lanes)), self.splat(stride, lanes))
+        return self.ir.add(self.splat(first, lanes), offsets)
+
+    def _pointers(self, addresses: Any, kind: Any) -> Any:
+        return self.ir.inttoptr(addresses, ir.VectorType(kind.element.as_pointer(), kind.count))
+
+    def gather(self, addresses: Any, kind: Any, mask: Any) -> Any:
+        name = f"llvm.masked.gather.{suffix(kind)}.v{kind.count}p0"
+        pointers = self._pointers(addresses, kind)
+        return self.call(name, kind, pointers, INT32(1), mask, ir.Constant(kind, None))
+
+    def scatter(self, addresses: Any, value: Any, mask: Any) -> None:
+        name = f"llvm.masked.scatter.{suffix(value.type)}.v{value.type.count}p0"
+        self.call(name, ir.VoidType(), value, self._pointers(addresses, value.type), INT32(1), mask)
+
     def load_words(self, address: Any, count: int) -> list[Any]:
         return [self.load(self.add(address, 8 * i), WORD) for i in range(count)]
 

@@ -15,6 +15,7 @@ from nbgrad.kernels.cpu.intrinsics import (
     atomic_replace,
     c_function,
     call_kernel,
+    export_to_c,
     native,
     pause,
     publish,
@@ -90,6 +91,7 @@ def take_parts(pool_at: int, rank: int, epoch: int) -> None:
 
 def serve(mailbox_at: int) -> int:
     """A worker's life: spin for a job, and sleep on its bell when none comes."""
+    export_to_c()
     mailbox = words(mailbox_at)
     pool_at, rank, asleep = mailbox[t.POOL], mailbox[t.RANK], mailbox_at + 8 * t.ASLEEP
     seen = spins = 0

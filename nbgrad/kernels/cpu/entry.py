@@ -11,7 +11,14 @@ from collections.abc import Callable
 
 from nbgrad.kernels.cpu import tables as t
 from nbgrad.kernels.cpu.driver import run_grid
-from nbgrad.kernels.cpu.intrinsics import c_function, call_pointer, native, stack_words, words
+from nbgrad.kernels.cpu.intrinsics import (
+    c_function,
+    call_pointer,
+    export_to_c,
+    native,
+    stack_words,
+    words,
+)
 
 HEAD = object.__basicsize__ // 8  # the first word after an object's header
 CLASS = HEAD - 1
@@ -83,6 +90,7 @@ def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int
     """The C function behind every launch, for array objects with their fields in these words."""
 
     def launch(owner: int, arguments_at: int, argument_count: int) -> int:
+        export_to_c()
         table_at = bytes_data(tuple_item(owner, 0))
         table, arguments = words(table_at), words(arguments_at)
         if argument_count != table[t.ARGUMENT_COUNT]:
@@ -124,7 +132,9 @@ def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int
                     failure = t.NOT_AN_ARRAY
                     break
                 held[i] = array[storage_slot]
-                address += words(held[i])[HEAD] + as_integer(array[offset_slot]) * record[t.ITEMSIZE]
+                address += (
+                    words(held[i])[HEAD] + as_integer(array[offset_slot]) * record[t.ITEMSIZE]
+                )
             elif source != t.FROM_NOWHERE:
                 number, address = arguments[record[t.ARGUMENT]], numbers_at + 16 * i
                 if source == t.FROM_FLOAT:

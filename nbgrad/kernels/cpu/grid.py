@@ -30,7 +30,7 @@ class Axis(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return -(-self.size // self.tile) or 1
+        return -(-self.size // self.tile)
 
     @property
     def last(self) -> int:
@@ -66,6 +66,10 @@ def make_grid(
         table += [axis.tiles, *(steps if axis.tiles > 1 else [0] * len(steps))]
     table += [*columns.strides, *rows.strides, *parameters]
     return Grid(array("q", table), nanoseconds > RELEASE_GIL_ABOVE_NS)
+
+
+def empty_grid() -> Grid:
+    return Grid(array("q", [0] * (t.GRID_HEADER + 1)), False)
 
 
 def even_tile(size: int, pieces: float, multiple: int = 1) -> int:

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from nbgrad.kernels.cpu import jit, target
 from nbgrad.kernels.cpu.builder import INT32, WORD, Builder
 
-native = njit(no_cfunc_wrapper=True, **jit.OPTIONS)
+native = njit(**jit.OPTIONS)
 
 WORDS = types.CPointer(types.int64)
 
@@ -61,6 +61,17 @@ def _call_kernel(build: Builder, kernel: Any, *args: Any) -> Any:
     return build.ir.load(result)
 
 
+def _export(build: Builder) -> Any:
+    """Give the function being compiled a second entry point, with C's calling convention."""
+    inner = build.ir.function
+    signature = ir.FunctionType(WORD, [WORD] * (len(inner.args) - 2))
+    outer = ir.Function(inner.module, signature, jit.C_PREFIX + inner.name)
+    body = Builder(ir.IRBuilder(outer.append_basic_block()))
+    body.ir.ret(_call_kernel(body, body.ir.ptrtoint(inner, WORD), *outer.args))
+    return WORD(0)
+
+
+export_to_c = _on_words(_export)
 words = _on_words(_pointer, WORDS)
 atomic_read = _on_words(lambda b, at: b.ir.load_atomic(_pointer(b, at), "seq_cst", 8))
 atomic_add = _on_words(lambda b, at, n: b.ir.atomic_rmw("add", _pointer(b, at), n, "seq_cst"))

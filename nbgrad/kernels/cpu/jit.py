@@ -22,8 +22,15 @@ import llvmlite.binding as llvm
 from nbgrad.kernels import cache
 from nbgrad.kernels.cpu import target
 
-# No reference counting, no exceptions and no Python wrapper: each would lengthen every compile.
-OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True}
+# No reference counting, no exceptions and no wrappers: each would lengthen every compile.
+# The wrappers also call into Numba, which a warm start has not loaded.
+OPTIONS = {
+    "_nrt": False,
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
+C_PREFIX = "c_"
 
 _linked: dict[str, int] = {}
 _lock = threading.RLock()
@@ -61,9 +68,9 @@ def _compile(function: Any, name: str, c_convention: bool) -> bytes:
 
     function.__qualname__ = f"nbgrad_{name}"  # makes the symbol unique among all cached objects
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-    compiled = numba.njit(signature, no_cfunc_wrapper=not c_convention, **OPTIONS)(function)
+    compiled = numba.njit(signature, **OPTIONS)(function)
     (result,) = compiled.overloads.values()
-    symbol = result.fndesc.llvm_cfunc_wrapper_name if c_convention else result.fndesc.mangled_name
+    symbol = (C_PREFIX if c_convention else "") + result.fndesc.mangled_name
     _, _, (object_code, _) = result.library.serialize_using_object_code()
     return symbol.encode() + b"\0" + object_code
 
@@ -72,7 +79,8 @@ def address(description: str, define: Callable[[], Any], *, c_convention: bool =
     """The entry point of a function from 64-bit integers to one.
 
     ``define`` returns the function, and is called only if no code for ``description`` is cached.
-    Without ``c_convention`` the entry point has Numba's own, which `intrinsics.call_kernel` uses.
+    The entry point has Numba's calling convention, as `intrinsics.call_kernel` expects, or with
+    ``c_convention`` C's, for which the function must call `intrinsics.export_to_c`.
     """
     name = hashlib.sha256(_toolchain() + description.encode()).hexdigest()[:40]
     with _lock:

@@ -7,8 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from nbgrad.core.dtypes import float32, int32, int64, uint8
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.core.dtypes import float32, int32, int64, uint8
 from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, suffix, vector_of, vector_type
 from nbgrad.kernels.cpu.kernel import Kernel
 from nbgrad.kernels.expr import Expr, walk
@@ -171,12 +171,11 @@ class Lanes:
         return self.build.advance(start, self.column, self.frame.column_strides[operand])
 
     def _addresses(self, place: Expr) -> Any:
-        build = self.build
-        stride = build.splat(self.frame.column_strides[place.detail[0]], self.width)
-        offsets = build.ir.mul(vector_of(WORD, range(self.width)), stride)
+        stride = self.frame.column_strides[place.detail[0]]
+        addresses = self.build.spaced(self._first_address(place), stride, self.width)
         if self._is_scattered(place):
-            offsets = build.ir.add(offsets, self.evaluate(place.args)[0])
-        return build.ir.add(build.splat(self._first_address(place), self.width), offsets)
+            return self.build.ir.add(addresses, self.evaluate(place.args)[0])
+        return addresses
 
     def _pitch(self, place: Expr) -> int | None:
         """The distance between lanes in elements, if a plain vector access can cover them."""
@@ -193,17 +192,11 @@ class Lanes:
         picks = [self.width if i % pitch else i // pitch for i in range(pitch * self.width)]
         return self.build.shuffle(vector, ir.Constant(vector.type, None), picks)
 
-    def _pointers(self, place: Expr, kind: Any) -> Any:
-        pointers = ir.VectorType(kind.element.as_pointer(), self.width)
-        return self.build.ir.inttoptr(self._addresses(place), pointers)
-
     def _load(self, place: Expr) -> Any:
         build, pitch = self.build, self._pitch(place)
         kind = vector_type(place.dtype, self.width)
         if pitch is None:
-            name = f"llvm.masked.gather.{suffix(kind)}.v{self.width}p0"
-            pointers, nothing = self._pointers(place, kind), ir.Constant(kind, None)
-            return build.call(name, kind, pointers, INT32(1), self._full_mask(), nothing)
+            return build.gather(self._addresses(place), kind, self._full_mask())
         address = self._first_address(place)
         if pitch == 0:
             return build.splat(build.load(address, kind.element), self.width)
@@ -224,6 +217,4 @@ class Lanes:
                 mask = self._spread(self._full_mask(), pitch)
                 self.build.store(self._first_address(place), self._spread(value, pitch), mask)
             else:
-                name = f"llvm.masked.scatter.{suffix(value.type)}.v{self.width}p0"
-                pointers = self._pointers(place, value.type)
-                self.build.call(name, ir.VoidType(), value, pointers, INT32(1), self._full_mask())
+                self.build.scatter(self._addresses(place), value, self._full_mask())

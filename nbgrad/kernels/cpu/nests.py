@@ -146,7 +146,7 @@ class FoldNest(Nest):
 
     def reduce_down_columns(self) -> None:
         build, identity = self.build, self._identity(self.lanes)
-        itemsize = self.fold.terms[0].dtype.itemsize
+        itemsize = self.fold.terms[0].dtype.itemsize  # generous for booleans, which are bits here
         buffers = [build.scratch(BUFFERED_COLUMNS * itemsize) for _ in identity]
 
         def totals(column: Any) -> State:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu import kernel, target
-from nbgrad.kernels.cpu.grid import Axis, Grid, even_tile, make_grid, wanted_tiles
+from nbgrad.kernels.cpu.grid import Axis, Grid, empty_grid, even_tile, make_grid, wanted_tiles
 from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel, lower
 from nbgrad.kernels.loop import (
     POSITION,
@@ -22,7 +22,7 @@ from nbgrad.kernels.loop import (
     read,
     write,
 )
-from nbgrad.kernels.values import from_parts, parts
+from nbgrad.kernels.values import parts
 
 # The longest runs that one accumulator folds; longer ones go through partial results.
 FOLDED_ALONG_ROW = 8192
@@ -31,7 +31,8 @@ FOLDED_DOWN_COLUMN = 512
 SPECIALISE_ABOVE = 1024
 BYTES_PER_NS = 100  # from the second-level cache
 OPERATIONS_PER_NS = 8  # on whole vectors
-ROW_NS, TILE_NS = 1, 8
+ROW_NS = 1
+_NOTHING = Body(())
 
 
 class Dim(NamedTuple):
@@ -51,6 +52,14 @@ class Stage(NamedTuple):
 
 
 def schedule(loop: Loop, argument_count: int) -> list[Stage]:
+    if 0 in loop.shape:
+        fold, reduced = loop.body.fold, () if loop.scans else loop.folded
+        shape = tuple(1 if dim in reduced else size for dim, size in enumerate(loop.shape))
+        if fold is None or 0 in shape:
+            return [Stage(empty_grid(), (), lower(_NOTHING))]
+        loop = loop._replace(
+            body=Body(loop.body.stores, fold._replace(terms=fold.identity)), shape=shape
+        )
     plan = _Plan(loop)
     if loop.body.fold is None:
         return [plan.map()]
@@ -105,7 +114,9 @@ class _Plan:
         return len(self.dims) - 1
 
     def _unit(self, operand: int) -> int:
-        return 1 if self.operands[operand].kind == POSITION else self.operands[operand].dtype.itemsize
+        return (
+            1 if self.operands[operand].kind == POSITION else self.operands[operand].dtype.itemsize
+        )
 
     def _axis(self, dim: Dim, tile: int = 1) -> Axis:
         return Axis(dim.size, tuple(s * self._unit(i) for i, s in enumerate(dim.strides)), tile)
@@ -126,7 +137,9 @@ class _Plan:
             operand = self.operands[i]
             if columns.size == 1 and i in self.in_memory:
                 stride = 1  # any would do, and this kernel is the likeliest to exist
-            paired = stride == 2 and self.elements > SPECIALISE_ABOVE and not operand.dtype.is_complex
+            paired = (
+                stride == 2 and self.elements > SPECIALISE_ABOVE and not operand.dtype.is_complex
+            )
             steps.append(stride * self._unit(i) if stride in (0, 1) or paired else None)
         return tuple(steps)
 
@@ -151,7 +164,9 @@ class _Plan:
             missing = wanted_tiles(nanoseconds) / math.prod(axis.tiles for axis in axes)
             if missing > 1 and not self.dims[index].folded:
                 axis = axes[index]
-                axes[index] = axis._replace(tile=even_tile(axis.size, axis.tiles * missing, multiple))
+                axes[index] = axis._replace(
+                    tile=even_tile(axis.size, axis.tiles * missing, multiple)
+                )
         return axes
 
     def _transposed(self) -> tuple[int, tuple[tuple[int, int], ...]]:
@@ -178,10 +193,12 @@ class _Plan:
         if self.scatters and self._collides(shape):
             shape = Kernel("map", self.lowered, 1, shape.steps)
         nanoseconds = self._nanoseconds(shape.lanes)
-        unlimited = max(self.elements, 1)
-        axes = self._tiles(row_dim, nanoseconds, STAGED_COLUMNS if transposed else unlimited, unlimited)
+        widest = STAGED_COLUMNS if transposed else self.elements
+        axes = self._tiles(row_dim, nanoseconds, widest, self.elements)
         if transposed:
-            axes[row_dim] = axes[row_dim]._replace(tile=even_tile(max(axes[row_dim].tile, 64), 1, 16))
+            axes[row_dim] = axes[row_dim]._replace(
+                tile=even_tile(max(axes[row_dim].tile, 64), 1, 16)
+            )
         grid = make_grid(
             kernel.address(shape), axes, 0, row_dim, nanoseconds, independent=not self.scatters
         )
@@ -217,7 +234,7 @@ class _Plan:
             row_dim = 1  # nothing is kept, so the rows become partial results
         lanes = self._lanes()
         nanoseconds = self._nanoseconds(lanes)
-        limits = (FOLDED_ALONG_ROW, max(self.elements, 1))
+        limits = (FOLDED_ALONG_ROW, self.elements)
         if not along:
             limits = (BUFFERED_COLUMNS, FOLDED_DOWN_COLUMN)
         axes = self._tiles(row_dim, nanoseconds, *limits)
@@ -257,6 +274,6 @@ class _Plan:
 def _split(body: Body, slot: int) -> tuple[Body, Body, DType]:
     """A reduction as one that leaves partial results in operand ``slot``, and one that ends it."""
     assert body.fold is not None
-    dtype = from_parts(body.fold.terms).dtype
+    dtype = body.fold.dtype
     gather = Body(write(slot, accumulated(dtype), dtype), body.fold)
     return gather, Body(body.stores, body.fold._replace(terms=parts(read(slot, dtype)))), dtype

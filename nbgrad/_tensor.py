@@ -1,0 +1,455 @@
+"""The `Tensor` class: its properties, Python's protocols, and the functions that it has as methods."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nbgrad import pickling
+from nbgrad.core import dtypes, formats
+from nbgrad.core.devices import device as Device
+from nbgrad.core.layout import Size
+from nbgrad.graph import mutation
+from nbgrad.graph.base import TensorBase, as_class, set_tensor_class
+from nbgrad.graph.families.maps import convert
+from nbgrad.ops import (
+    conversion,
+    creation,
+    elementwise,
+    gradients,
+    host,
+    indexing,
+    joining,
+    mutating,
+    printing,
+    products,
+    properties,
+    random,
+    reductions,
+    scattering,
+    statistics,
+    typed,
+    views,
+)
+from nbgrad.primitives import arithmetic, logic, piecewise, transcendental
+from nbgrad.primitives.define import Operator, python_operator
+from nbgrad.primitives.views import restride
+
+Method = Callable[..., "Tensor"]
+
+
+def _with_in_place(function: Operator) -> tuple[Method, Method]:
+    return function, function.in_place
+
+
+def _operators(function: Operator) -> tuple[Method, Method, Method]:
+    """The methods for ``a + b``, ``1 + a`` and ``a += b``, or the like."""
+    return python_operator(function), python_operator(function, reflected=True), function.in_place
+
+
+class Tensor(TensorBase):
+    """An array of numbers of one dtype on one device, which can record how it was computed.
+
+    Make one with `nbgrad.tensor`, `nbgrad.from_numpy` or a factory such as `nbgrad.zeros`.
+    """
+
+    __slots__ = ()
+    __array_priority__ = 1000  # so that a NumPy scalar on the left defers to us
+
+    def __new__(cls, *args: Any, device: Any = None) -> Tensor:
+        return as_class(typed.construct(dtypes.get_default_dtype(), args, device), cls)
+
+    @property
+    def shape(self) -> Size:
+        return self._spec.size
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._spec.device
+
+    @property
+    def ndim(self) -> builtins.int:
+        return self._spec.ndim
+
+    def dim(self) -> builtins.int:
+        return self._spec.ndim
+
+    def element_size(self) -> builtins.int:
+        return self._spec.dtype.itemsize
+
+    def storage_offset(self) -> builtins.int:
+        return self._offset
+
+    @property
+    def _version(self) -> builtins.int:
+        """The number of in-place writes to this tensor's memory, through it or any view."""
+        return self._aliases.version if self._aliases else 0
+
+    layout = formats.strided
+    is_sparse = False
+    is_cpu = property(lambda self: self.device.type == "cpu")
+    is_cuda = property(lambda self: self.device.type == "cuda")
+    is_meta = property(lambda self: self.device.type == "meta")
+    itemsize = property(element_size)
+    nbytes = property(lambda self: self.numel() * self.element_size())
+    ndimension, nelement = dim, properties.numel
+
+    requires_grad = property(gradients.requires_grad, gradients.requires_grad_)  # type: ignore[arg-type]
+    grad = property(gradients.get_grad, gradients.set_grad, gradients.clear_grad)
+    grad_fn = property(gradients.grad_fn)
+    is_leaf = property(gradients.is_leaf)
+    retains_grad = property(gradients.retains_grad)
+    data = property(mutating.get_data, mutating.set_data)
+
+    T = property(views.reversed_dims)
+    mT = property(views.matrix_transpose)
+    H = property(lambda self: views.t(self).conj())
+    mH = property(views.adjoint)
+    real = property(views.real, lambda self, value: self.real.copy_(value))
+    imag = property(views.imag, lambda self, value: self.imag.copy_(value))
+
+    def __len__(self) -> builtins.int:
+        if not self._spec.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return self._spec.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if not self._spec.ndim:
+            raise TypeError("iteration over a 0-d tensor")
+        return map(self.__getitem__, range(len(self)))
+
+    def __reversed__(self) -> Tensor:
+        return self.flip(0) if self._spec.ndim else self
+
+    def __contains__(self, element: Any) -> builtins.bool:
+        return self.eq(element).any().item()
+
+    def _only_element(self) -> Any:
+        if self._spec.numel != 1:
+            raise ValueError(
+                f"only one element tensors can be converted to Python scalars, got shape {list(self.shape)}"
+            )
+        return self.item()
+
+    def __int__(self) -> builtins.int:
+        return int(self._only_element())
+
+    def __float__(self) -> builtins.float:
+        return float(self._only_element())
+
+    def __complex__(self) -> complex:
+        return complex(self._only_element())
+
+    def __index__(self) -> builtins.int:
+        if self._spec.numel != 1 or self._spec.dtype.kind > dtypes.INTEGER:
+            raise TypeError("only integer tensors of a single element can be converted to an index")
+        return int(self.item())
+
+    def __format__(self, specification: str) -> str:
+        if self._spec.ndim == 0 and not self.is_meta:
+            return format(self.item(), specification)
+        return object.__format__(self, specification)
+
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Any:
+        return np.asarray(self.numpy(), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return printing.tensor_repr(self)
+
+    __bool__ = host.is_nonzero
+    __getitem__ = indexing.getitem
+    __setitem__ = indexing.setitem
+    __reduce_ex__ = pickling.reduce
+    __copy__ = pickling.shallow_copy
+    __deepcopy__ = pickling.deep_copy
+
+    __add__, __radd__, __iadd__ = _operators(arithmetic.add)
+    __sub__, __rsub__, __isub__ = _operators(arithmetic.sub)
+    __mul__, __rmul__, __imul__ = _operators(arithmetic.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(arithmetic.true_divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(arithmetic.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(arithmetic.remainder)
+    __and__, __rand__, __iand__ = _operators(logic.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(logic.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(logic.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(logic.bitwise_left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(logic.bitwise_right_shift)
+    __pow__ = elementwise.power_operator
+    __rpow__ = python_operator(arithmetic.power, reflected=True)
+    __ipow__ = elementwise.pow_
+    __matmul__ = products.matmul_operator
+    __neg__, __abs__, __invert__ = arithmetic.neg, arithmetic.absolute, logic.bitwise_not
+    __pos__ = elementwise.positive
+    __eq__: Any = python_operator(logic.eq)
+    __ne__: Any = python_operator(logic.ne)
+    __lt__, __le__ = python_operator(logic.lt), python_operator(logic.le)
+    __gt__, __ge__ = python_operator(logic.gt), python_operator(logic.ge)
+    __hash__ = object.__hash__
+
+    # What the graph layer needs of operators that are defined above it.
+    _copy_as = convert
+    _refresh = mutation.refresh
+    _restride = restride
+
+    bool, byte = conversion.caster(dtypes.bool_), conversion.caster(dtypes.uint8)
+    char, short = conversion.caster(dtypes.int8), conversion.caster(dtypes.int16)
+    int, long = conversion.caster(dtypes.int32), conversion.caster(dtypes.int64)
+    half, bfloat16 = conversion.caster(dtypes.float16), conversion.caster(dtypes.bfloat16)
+    float, double = conversion.caster(dtypes.float32), conversion.caster(dtypes.float64)
+    cfloat, cdouble = conversion.caster(dtypes.complex64), conversion.caster(dtypes.complex128)
+    type = typed.type_
+    where = elementwise.where_method
+    split = joining.split_method
+    _is_zerotensor = properties.is_zerotensor
+
+    t_ = mutating.in_place_view(views.t)
+    transpose_ = mutating.in_place_view(views.transpose)
+    swapaxes_ = mutating.in_place_view(views.swapaxes)
+    squeeze_ = mutating.in_place_view(views.squeeze)
+    unsqueeze_ = mutating.in_place_view(views.unsqueeze)
+
+    exp, exp_ = _with_in_place(transcendental.exp)
+    expm1, expm1_ = _with_in_place(transcendental.expm1)
+    log2, log2_ = _with_in_place(transcendental.log2)
+    log10, log10_ = _with_in_place(transcendental.log10)
+    log1p, log1p_ = _with_in_place(transcendental.log1p)
+    sigmoid, sigmoid_ = _with_in_place(transcendental.sigmoid)
+    erf, erf_ = _with_in_place(transcendental.erf)
+    sin, sin_ = _with_in_place(transcendental.sin)
+    cos, cos_ = _with_in_place(transcendental.cos)
+    tan, tan_ = _with_in_place(transcendental.tan)
+    asin, asin_ = _with_in_place(transcendental.asin)
+    acos, acos_ = _with_in_place(transcendental.acos)
+    atan, atan_ = _with_in_place(transcendental.atan)
+    sinh, sinh_ = _with_in_place(transcendental.sinh)
+    cosh, cosh_ = _with_in_place(transcendental.cosh)
+    tanh, tanh_ = _with_in_place(transcendental.tanh)
+    atan2, atan2_ = _with_in_place(transcendental.atan2)
+    mul, mul_ = _with_in_place(arithmetic.mul)
+    true_divide, true_divide_ = _with_in_place(arithmetic.true_divide)
+    floor_divide, floor_divide_ = _with_in_place(arithmetic.floor_divide)
+    fmod, fmod_ = _with_in_place(arithmetic.fmod)
+    remainder, remainder_ = _with_in_place(arithmetic.remainder)
+    neg, neg_ = _with_in_place(arithmetic.neg)
+    sign, sign_ = _with_in_place(arithmetic.sign)
+    reciprocal, reciprocal_ = _with_in_place(arithmetic.reciprocal)
+    sqrt, sqrt_ = _with_in_place(arithmetic.sqrt)
+    rsqrt, rsqrt_ = _with_in_place(arithmetic.rsqrt)
+    log, log_ = _with_in_place(arithmetic.log)
+    floor, floor_ = _with_in_place(piecewise.floor)
+    ceil, ceil_ = _with_in_place(piecewise.ceil)
+    trunc, trunc_ = _with_in_place(piecewise.trunc)
+    relu, relu_ = _with_in_place(piecewise.relu)
+    eq, eq_ = _with_in_place(logic.eq)
+    ne, ne_ = _with_in_place(logic.ne)
+    lt, lt_ = _with_in_place(logic.lt)
+    le, le_ = _with_in_place(logic.le)
+    gt, gt_ = _with_in_place(logic.gt)
+    ge, ge_ = _with_in_place(logic.ge)
+    logical_not, logical_not_ = _with_in_place(logic.logical_not)
+    logical_and, logical_and_ = _with_in_place(logic.logical_and)
+    logical_or, logical_or_ = _with_in_place(logic.logical_or)
+    logical_xor, logical_xor_ = _with_in_place(logic.logical_xor)
+    bitwise_not, bitwise_not_ = _with_in_place(logic.bitwise_not)
+    bitwise_and, bitwise_and_ = _with_in_place(logic.bitwise_and)
+    bitwise_or, bitwise_or_ = _with_in_place(logic.bitwise_or)
+    bitwise_xor, bitwise_xor_ = _with_in_place(logic.bitwise_xor)
+    bitwise_left_shift, bitwise_left_shift_ = _with_in_place(logic.bitwise_left_shift)
+    bitwise_right_shift, bitwise_right_shift_ = _with_in_place(logic.bitwise_right_shift)
+    abs, abs_ = _with_in_place(arithmetic.absolute)
+
+    logaddexp = transcendental.logaddexp
+
+    maximum = piecewise.maximum
+    minimum = piecewise.minimum
+
+    isnan = logic.isnan
+    isinf = logic.isinf
+    isfinite = logic.isfinite
+
+    add = elementwise.add
+    sub = elementwise.sub
+    div = elementwise.div
+    pow = elementwise.pow
+    square = elementwise.square
+    positive = elementwise.positive
+    sgn = elementwise.sgn
+    addcmul = elementwise.addcmul
+    addcdiv = elementwise.addcdiv
+    lerp = elementwise.lerp
+    clamp = elementwise.clamp
+    clamp_min = elementwise.clamp_min
+    clamp_max = elementwise.clamp_max
+    round = elementwise.round
+    nan_to_num = elementwise.nan_to_num
+    masked_fill = elementwise.masked_fill
+    isclose = elementwise.isclose
+    allclose = elementwise.allclose
+    equal = elementwise.equal
+    add_ = elementwise.add_
+    sub_ = elementwise.sub_
+    div_ = elementwise.div_
+    pow_ = elementwise.pow_
+    square_ = elementwise.square_
+    sgn_ = elementwise.sgn_
+    addcmul_ = elementwise.addcmul_
+    addcdiv_ = elementwise.addcdiv_
+    lerp_ = elementwise.lerp_
+    clamp_ = elementwise.clamp_
+    clamp_min_ = elementwise.clamp_min_
+    clamp_max_ = elementwise.clamp_max_
+    round_ = elementwise.round_
+    nan_to_num_ = elementwise.nan_to_num_
+    masked_fill_ = elementwise.masked_fill_
+
+    clone = conversion.clone
+    detach = conversion.detach
+    resolve_conj = conversion.resolve_conj
+    resolve_neg = conversion.resolve_neg
+    to = conversion.to
+    contiguous = conversion.contiguous
+    is_contiguous = conversion.is_contiguous
+    cpu = conversion.cpu
+    type_as = conversion.type_as
+
+    is_nonzero = host.is_nonzero
+    item = host.item
+    tolist = host.tolist
+    numpy = host.numpy
+    data_ptr = host.data_ptr
+
+    reshape = views.reshape
+    flatten = views.flatten
+    ravel = views.ravel
+    unflatten = views.unflatten
+    squeeze = views.squeeze
+    unsqueeze = views.unsqueeze
+    transpose = views.transpose
+    swapaxes = views.swapaxes
+    t = views.t
+    adjoint = views.adjoint
+    permute = views.permute
+    movedim = views.movedim
+    broadcast_to = views.broadcast_to
+    narrow = views.narrow
+    select = views.select
+    diagonal = views.diagonal
+    as_strided = views.as_strided
+    conj = views.conj
+    view = views.view
+    view_as = views.view_as
+    reshape_as = views.reshape_as
+    expand = views.expand
+    expand_as = views.expand_as
+    unfold = views.unfold
+
+    chunk = joining.chunk
+    unbind = joining.unbind
+    repeat_interleave = joining.repeat_interleave
+    flip = joining.flip
+    roll = joining.roll
+    tril = joining.tril
+    triu = joining.triu
+    diag = joining.diag
+    repeat = joining.repeat
+    tril_ = joining.tril_
+    triu_ = joining.triu_
+
+    index_put = indexing.index_put
+    index_put_ = indexing.index_put_
+
+    index_select = scattering.index_select
+    gather = scattering.gather
+    index_add = scattering.index_add
+    scatter = scattering.scatter
+    scatter_add = scattering.scatter_add
+    nonzero = scattering.nonzero
+    masked_select = scattering.masked_select
+    index_add_ = scattering.index_add_
+    scatter_ = scattering.scatter_
+    scatter_add_ = scattering.scatter_add_
+
+    sum = reductions.sum
+    mean = reductions.mean
+    prod = reductions.prod
+    amax = reductions.amax
+    amin = reductions.amin
+    all = reductions.all
+    any = reductions.any
+    count_nonzero = reductions.count_nonzero
+    argmax = reductions.argmax
+    argmin = reductions.argmin
+    max = reductions.max
+    min = reductions.min
+    cumsum = reductions.cumsum
+    cumprod = reductions.cumprod
+    cumsum_ = reductions.cumsum_
+    cumprod_ = reductions.cumprod_
+
+    var = statistics.var
+    std = statistics.std
+    norm = statistics.norm
+    logsumexp = statistics.logsumexp
+    softmax = statistics.softmax
+    log_softmax = statistics.log_softmax
+
+    matmul = products.matmul
+    mm = products.mm
+    bmm = products.bmm
+    mv = products.mv
+    dot = products.dot
+    vdot = products.vdot
+    outer = products.outer
+    addmm = products.addmm
+    baddbmm = products.baddbmm
+    addmm_ = products.addmm_
+    baddbmm_ = products.baddbmm_
+
+    bernoulli = random.bernoulli
+    multinomial = random.multinomial
+    uniform_ = random.uniform_
+    normal_ = random.normal_
+    random_ = random.random_
+    bernoulli_ = random.bernoulli_
+
+    numel = properties.numel
+    is_floating_point = properties.is_floating_point
+    is_complex = properties.is_complex
+    is_conj = properties.is_conj
+    is_neg = properties.is_neg
+    is_zerotensor = properties.is_zerotensor
+    size = properties.size
+    stride = properties.stride
+
+    new_empty = creation.new_empty
+    new_zeros = creation.new_zeros
+    new_ones = creation.new_ones
+    new_full = creation.new_full
+    new_tensor = creation.new_tensor
+
+    copy_ = mutating.copy_
+    fill_ = mutating.fill_
+    zero_ = mutating.zero_
+    resize_ = mutating.resize_
+    detach_ = mutating.detach_
+
+    backward = gradients.backward
+    requires_grad_ = gradients.requires_grad_
+    register_hook = gradients.register_hook
+    register_post_accumulate_grad_hook = gradients.register_post_accumulate_grad_hook
+    retain_grad = gradients.retain_grad
+
+    # Other names that PyTorch has for the same operators.
+    absolute, arccos, arcsin, arctan, arctan2, clip = abs, acos, asin, atan, atan2, clamp
+    divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
+    swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
+
+
+set_tensor_class(Tensor)

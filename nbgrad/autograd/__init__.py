@@ -1,0 +1,18 @@
+"""Automatic differentiation."""
+
+from nbgrad.autograd import forward_ad
+from nbgrad.autograd.function import Function, once_differentiable
+from nbgrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
+from nbgrad.autograd.reverse import backward, grad
+
+__all__ = [
+    "Function",
+    "backward",
+    "enable_grad",
+    "forward_ad",
+    "grad",
+    "inference_mode",
+    "no_grad",
+    "once_differentiable",
+    "set_grad_enabled",
+]

@@ -1,0 +1,100 @@
+"""SciPy's BLAS, loaded on first use and held to one thread while our pool calls it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any
+
+import numpy as np
+
+from nbgrad.backends.base import Launch
+from nbgrad.backends.cpu.launch import capsule_pointer
+from nbgrad.core.dtypes import dtype as DType
+
+LARGEST_INT = 2**31 - 1
+_PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+
+
+@functools.cache
+def _functions() -> Any:
+    from scipy.linalg import cython_blas
+
+    return cython_blas.__pyx_capi__
+
+
+@functools.cache
+def controllers() -> list[Any]:
+    """A controller for each BLAS whose threads can be set. Apple's Accelerate has none."""
+    import threadpoolctl
+
+    _functions()
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def matrix_form(
+    rows: int, columns: int, row_stride: int, column_stride: int
+) -> tuple[str, int] | None:
+    """A row-major operand as BLAS's transposition letter and leading dimension, if it has them."""
+    if column_stride == 1 and columns <= row_stride <= LARGEST_INT:
+        return "N", row_stride
+    if row_stride == 1 and rows <= column_stride <= LARGEST_INT:
+        return "T", column_stride
+    return None
+
+
+def parameters(
+    dtype: DType, depth: int, left: tuple[str, int], right: tuple[str, int], result_pitch: int
+) -> list[int]:
+    """The words that the `gemm` kernel reads: the function, then its constant arguments."""
+    function = capsule_pointer(_functions()[_PREFIXES[dtype.name] + "gemm"])
+    one = np.zeros(16 // dtype.itemsize, dtype.numpy)
+    one[0] = 1
+    letters = ord(right[0]), ord(left[0])
+    return [function, *letters, depth, right[1], left[1], result_pitch, *one.view(np.int64), 0, 0]
+
+
+class _SingleThreaded:
+    """BLAS's thread count is process-wide, so the first user in lowers it and the last restores it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.before: list[tuple[Any, int]] = []
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if self.users == 0:
+                self.before = [(each, each.get_num_threads()) for each in controllers()]
+                for each, _ in self.before:
+                    each.set_num_threads(1)
+            self.users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users == 0:
+                self._restore()
+
+    def _restore(self) -> None:
+        for each, count in self.before:
+            each.set_num_threads(count)
+
+    def after_fork(self) -> None:
+        if self.users:
+            self._restore()
+        self.lock, self.users = threading.Lock(), 0
+
+
+_single_threaded = _SingleThreaded()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_single_threaded.after_fork)
+
+
+def on_our_pool(launch: Launch) -> Launch:
+    def run(*arguments: Any) -> Any:
+        with _single_threaded:
+            return launch(*arguments)
+
+    return run

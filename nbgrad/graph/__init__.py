@@ -1,0 +1,1 @@
+"""Dispatch and differentiation: plans, nodes, views, mutation and the engine."""

@@ -1,0 +1,136 @@
+"""Turn an instance into a plan: its launch, inside whatever its operands' flags call for."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.backends.base import Launch
+from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.spec import DUAL, GRAD, ZERO, Key, Spec, spec_of
+from nbgrad.graph.base import alias, allocate, tick
+from nbgrad.graph.forward import carry_tangents
+from nbgrad.graph.instance import OUT, Instance
+from nbgrad.graph.modes import differentiating, mode
+from nbgrad.graph.node import Node, Rule, without_history
+from nbgrad.graph.plans import Plans, flags_of
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def untracked(keys: Sequence[Key]) -> tuple[Key, ...]:
+    return tuple([key.untracked if isinstance(key, Spec) else key for key in keys])
+
+
+class Primitive(Plans):
+    """An operator with a kernel and derivatives of its own."""
+
+    def __init__(self, name: str, instantiate: Callable[..., Instance]) -> None:
+        super().__init__(name, self._build)
+        self.instantiate = instantiate
+
+    def _build(self, keys: tuple[Key, ...], *parameters: Any) -> Launch:
+        flags, plain = flags_of(keys), untracked(keys)
+        instance = self.instantiate(plain, *parameters)
+        if flags & ZERO and not instance.reads_zero_tensors:
+            run = self._on_real_zeros(plain, parameters)
+        else:
+            run = instance.launch()
+        if not flags & (GRAD | DUAL) or instance.result.dtype.kind < FLOATING:
+            return run
+        tracked = [
+            index
+            for index, key in enumerate(keys)
+            if flags_of([key]) & GRAD and instance.is_differentiable(index)
+        ]
+        if tracked:
+            run = _recording(run, Rule(instance, tracked, dual=bool(flags & DUAL)))
+        return _carrying(run, instance) if flags & DUAL else run
+
+    def _on_real_zeros(self, keys: tuple[Key, ...], parameters: tuple[Any, ...]) -> Launch:
+        """Read each zero tensor as one stored zero, broadcast."""
+        stand_ins = [_stored_zero(key) if flags_of([key]) & ZERO else None for key in keys]
+        specs = [key if zero is None else zero._spec for key, zero in zip(keys, stand_ins)]
+        run = self.instantiate(tuple(specs), *parameters).launch()
+        result = self.instantiate(keys, *parameters).result
+
+        def on_real_zeros(*operands: Any) -> Tensor:
+            out = run(
+                *[given if zero is None else zero for given, zero in zip(operands, stand_ins)]
+            )
+            return out if out._spec is result else out._copy_as(result)
+
+        return on_real_zeros
+
+
+def _stored_zero(like: Any) -> Tensor:
+    with differentiating(False, False):
+        zero = allocate(spec_of((), (), like.dtype, like.device)).zero_()
+    return alias(zero, zero._spec.viewed(like.shape, (0,) * like.ndim))
+
+
+def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+_node_of = operator.attrgetter("_node")
+
+
+def _recording(run: Launch, rule: Rule) -> Launch:
+    result = rule.instance.result
+    result_with_grad = result.with_flags(result.flags | GRAD)
+    tracked = [edge.index for edge in rule.edges]
+    count, first, last = len(tracked), tracked[0], tracked[-1]
+    pick_tracked = _picker(tracked)
+    pick_saved = _picker([position for position in rule.saved if position != OUT])
+    saves_result = OUT in rule.saved
+
+    def record(*operands: Any) -> Tensor:
+        out = run(*operands)
+        if mode.grad_enabled:
+            node = Node()
+            if count == 1:
+                node.parents = (operands[first]._node,)
+            elif count == 2:
+                node.parents = (operands[first]._node, operands[last]._node)
+            else:
+                node.parents = tuple(map(_node_of, pick_tracked(operands)))
+            node.saved = pick_saved(operands)
+            if saves_result:
+                node.saved += (alias(out, result),)
+            node.rule = rule
+            node.hooks = None
+            node.sequence = tick()
+            out._spec = result_with_grad
+            out._node = node
+        return out
+
+    return record
+
+
+def _carrying(run: Launch, instance: Instance) -> Launch:
+    def carry(*operands: Any) -> Tensor:
+        out = run(*operands)
+        if mode.forward_enabled:
+            node = out._node
+            saves_result = node is not None and OUT in node.rule.saved
+            carry_tangents(instance.push, operands, out, instance.is_view)
+            if saves_result:  # so that a backward pass sees the result's tangents too
+                node.saved = (*node.saved[:-1], without_history(out))
+        return out
+
+    return carry
+
+
+def planned(build: Callable[..., Launch]) -> Callable[..., Any]:
+    """Decorate a function from a spec and parameters to a plan, which is then cached.
+
+    This suits an operator that is not a primitive, but chooses among them by its input's layout.
+    """
+    plans = Plans(build.__name__.lstrip("_"), lambda keys, *rest: build(keys[0], *rest))
+    return functools.wraps(build)(plans.on_tensor())

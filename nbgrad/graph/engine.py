@@ -1,0 +1,251 @@
+"""The backward pass: visit the nodes from youngest to oldest, sending each gradient to the parents."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core import layout
+from nbgrad.core.spec import GRAD, TRACKING, Spec
+from nbgrad.graph.base import allocate, clock, ordinary
+from nbgrad.graph.instance import Patch
+from nbgrad.graph.modes import mode
+from nbgrad.graph.mutation import refreshed
+from nbgrad.graph.node import AccumulateGrad, Edge, Node
+from nbgrad.graph.regions import CopySlices
+from nbgrad.graph.validation import check_replacement, conform
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+_sequence = operator.attrgetter("sequence")
+
+
+def _reachable(roots: Collection[Node], oldest: int) -> tuple[list[Node], set[Node]]:
+    """The nodes under the roots, youngest first, and those among them where the search ended."""
+    order = list(roots)
+    seen, ends = set(order), set()
+    for node in order:
+        if node.sequence <= oldest or not node.parents:
+            ends.add(node)
+            continue
+        for parent in node.parents:
+            if parent not in seen:
+                seen.add(parent)
+                order.append(parent)
+    order.sort(key=_sequence, reverse=True)
+    return order, ends
+
+
+def _dead_ends(order: list[Node], ends: set[Node], targets: Collection[Node]) -> set[Node]:
+    """The nodes through which no gradient can reach a target."""
+    unwanted = ends.difference(targets)
+    if unwanted:
+        for node in reversed(order):
+            if unwanted.issuperset(node.parents) and node not in targets:
+                unwanted.add(node)
+    return unwanted
+
+
+class BackwardPass:
+    """One pass. With ``targets`` it does only the work that they need.
+
+    With ``accumulate`` it adds to ``.grad``; without, it leaves the targets' gradients in ``found``.
+    """
+
+    def __init__(
+        self, targets: Collection[Node] | None, accumulate: bool, retain: bool, create_graph: bool
+    ) -> None:
+        self.targets, self.accumulate = targets, accumulate
+        self.retain, self.create_graph = retain, create_graph
+        self.pending: dict[Node, Any] = {}
+        self.found: dict[Node, Tensor] = {}
+        self.unwanted: set[Node] = set()
+        self.owned: set[Node] = set()  # whose pending gradient nothing else can see
+        self.exposed: set[int] = set()  # the ids of storages that users' code has seen
+
+    def run(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
+        before = mode.grad_enabled
+        mode.grad_enabled = self.create_graph
+        try:
+            for index, (root, seed) in enumerate(zip(roots, seeds)):
+                assert root._node is not None
+                self.exposed.add(id(seed._storage))
+                if seed._spec.form is not root._spec.form:
+                    seed = conform(seed, root._spec, "The caller of backward", index)
+                self._add(root._node, seed)
+            targets = self.targets
+            order, ends = _reachable(self.pending, min(map(_sequence, targets)) if targets else 0)
+            if targets:
+                self.unwanted = _dead_ends(order, ends, targets)
+                for node in self.unwanted.intersection(self.pending):
+                    del self.pending[node]
+                ends.update(t for t in targets if self.unwanted.issuperset(t.parents))
+            self._sweep(order, ends)
+        finally:
+            mode.grad_enabled = before
+
+    def _sweep(self, order: list[Node], ends: set[Node]) -> None:
+        pending, unwanted, targets = self.pending, self.unwanted, self.targets or ()
+        take, peek = pending.pop, pending.get
+        fuses, retain = not self.create_graph, self.retain
+        for node in order:
+            g = take(node, None)
+            if g is None:
+                continue
+            if node.hooks is not None or node in targets or node in ends:
+                g = self._arrive(node, g)
+                if node in ends:
+                    continue
+            saved, rule = node.saved, node.rule
+            if saved is None or clock.last_write > node.sequence:
+                node.check_saved()
+            if rule is None or not fuses:
+                self._pull(node, g)
+                continue
+            spec = g._spec
+            for parent, edge in zip(node.parents, rule.edges):
+                if parent in unwanted:
+                    continue
+                addend = peek(parent)
+                if addend is None:
+                    pull = edge.fused.get(spec)
+                    if pull:
+                        pending[parent] = pull(g, *saved)
+                        continue
+                else:
+                    pull = edge.fused.get((spec, addend._spec))
+                    if pull:
+                        pending[parent] = pull(g, *saved, addend)
+                        continue
+                self._pull_edge(node, parent, edge, g)
+            if rule.frees and not retain:
+                node.saved = None
+
+    def _pull_edge(self, node: Node, parent: Node, edge: Edge, g: Tensor) -> None:
+        """Follow an edge for which no fused pull is known yet, or none exists."""
+        rule, spec, addend = node.rule, g._spec, self.pending.get(parent)
+        if addend is not None and (spec, addend._spec) not in edge.fused:  # noqa: SIM102
+            if pull := rule.fuse(edge, spec, addend._spec):
+                self.pending[parent] = pull(g, *node.saved, addend)
+                return
+        pull = edge.fused.get(spec)
+        if pull is None:
+            pull = rule.fuse(edge, spec, None)
+        gradient = (
+            pull(g, *node.saved) if pull else rule.instance.pull(edge.index, g, node.unpack())
+        )
+        self._send(node, parent, edge, gradient)
+
+    def _pull(self, node: Node, g: Any) -> None:
+        consumes = type(node) is CopySlices
+        if consumes:
+            g = self._buffer(node, g, node.region.holder)  # type: ignore[attr-defined]
+        elif node.rule is None and type(g) is not Slots:
+            self.exposed.add(id(g._storage))
+        for parent, edge, gradient in zip(node.parents, node.edges(), node.pull(g, self.unwanted)):
+            if gradient is None or parent in self.unwanted:
+                continue
+            if consumes and gradient is g and parent not in self.pending:
+                self.owned.add(parent)
+            elif type(g) is Slots:
+                self.exposed.add(id(gradient._storage))
+            self._send(node, parent, edge, gradient)
+        if not self.retain and node.saved and (node.rule is None or node.rule.frees):
+            node.saved = None
+
+    def _send(self, node: Node, parent: Node, edge: Edge, gradient: Any) -> None:
+        if type(gradient) is Slots:
+            self.pending.setdefault(parent, Slots()).merge(gradient)
+        elif type(gradient) is Patch:
+            buffer = self._buffer(parent, self.pending.get(parent), gradient.holder)
+            gradient.add_to(buffer)
+            self.pending[parent] = buffer
+            self.owned.add(parent)
+        else:
+            if gradient._spec.form is not edge.form:
+                gradient = conform(gradient, edge.form, f"Function {node.name()}", edge.index)
+            self._add(parent, gradient)
+
+    def _add(self, node: Node, gradient: Tensor) -> None:
+        earlier = self.pending.get(node)
+        if earlier is None:
+            self.pending[node] = gradient
+        else:
+            self.pending[node] = earlier + gradient
+            self.owned.add(node)
+
+    def _buffer(self, node: Node, gradient: Tensor | None, holder: Spec) -> Tensor:
+        """A node's gradient so far, in a tensor of this spec that may be written."""
+        if gradient is None:
+            return allocate(holder).zero_()
+        if node in self.owned and gradient._spec.untracked is holder:
+            return gradient
+        return gradient._copy_as(holder)
+
+    def _arrive(self, node: Node, g: Tensor) -> Tensor:
+        """Show a finished gradient to the hooks, and deliver it to whoever is waiting for it."""
+        hooks, targeted = node.hooks, self.targets is not None and node in self.targets
+        self.owned.discard(node)
+        if hooks is not None:
+            for hook in hooks.on_gradient.current():
+                g = ordinary(g)
+                self.exposed.add(id(g._storage))
+                replacement = hook(g)
+                if replacement is not None:
+                    check_replacement(replacement, g._spec, "the gradient that a hook returned")
+                    g = refreshed(replacement)
+                    self.exposed.add(id(g._storage))
+        if not self.accumulate and targeted:
+            self.found[node] = ordinary(g)
+        elif type(node) is AccumulateGrad:
+            self._accumulate_into_leaf(node, g)
+        elif hooks is not None and hooks.retained_by is not None:
+            tensor = hooks.retained_by()
+            if tensor is not None:
+                tensor._grad = g.clone() if tensor._grad is None else tensor._grad + g
+        return g
+
+    def _accumulate_into_leaf(self, node: AccumulateGrad, g: Tensor) -> None:
+        leaf = node.owner()
+        if leaf is None or not leaf._spec.flags & GRAD:
+            return
+        if g._spec.form is not leaf._spec.form:  # the leaf was converted after the forward pass
+            g = conform(g, leaf._spec, "The graph", 0)
+        with node.lock:
+            if leaf._grad is None:
+                leaf._grad = self._keepable(g, leaf._spec)
+            elif self.create_graph:
+                leaf._grad = leaf._grad + g
+            else:
+                leaf._grad.add_(g)
+        if node.hooks is not None:
+            for hook in node.hooks.after_accumulation.current():
+                hook(leaf)
+
+    def _keepable(self, g: Tensor, leaf: Spec) -> Tensor:
+        """``g`` laid out as the leaf is, in memory that nothing else uses."""
+        spec, storage = g._spec, g._storage
+        wanted = leaf.form if leaf.contiguous else leaf.fresh()
+        if (
+            self.create_graph
+            or id(storage) in self.exposed
+            or spec.flags & ~TRACKING
+            or storage.nbytes != spec.numel * spec.dtype.itemsize
+            or not (
+                spec is wanted or layout.same_addresses(spec.shape, spec.strides, wanted.strides)
+            )
+        ):
+            return g._copy_as(wanted)
+        self.exposed.add(id(storage))
+        g._base = None
+        return g
+
+
+class Slots(dict[int, "Tensor"]):
+    """The gradients so far of a node with several outputs, by output."""
+
+    def merge(self, other: Slots) -> None:
+        for index, gradient in other.items():
+            self[index] = self[index] + gradient if index in self else gradient

@@ -1,0 +1,1 @@
+"""The operator families. Each supplies meta rules, kernels and derivatives to its members."""

@@ -1,0 +1,120 @@
+"""Forward mode: tangents by level, and their passage through a primitive.
+
+A tangent of one level may itself have tangents of the levels outside it, which is how levels nest.
+A tangent is laid out as its tensor is, so any view of the tensor is the same view of the tangent.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core import layout
+from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.spec import DUAL, GRAD, ZERO
+from nbgrad.graph.base import TensorBase, alias, tick, zero_tensor
+from nbgrad.graph.weaklist import WeakList
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+class Level:
+    """One direction of differentiation. A later level is inside an earlier one."""
+
+    def __init__(self) -> None:
+        self.depth = tick()
+        self.holders = WeakList()
+
+    def close(self) -> None:
+        for tangents in self.holders.drain():
+            tangents.pop(self, None)
+
+
+class Tangents(dict[Level, "Tensor"]):
+    """A dict that a level can refer to weakly."""
+
+
+def tangent_at(operand: Any, level: Level) -> Tensor | None:
+    tangents = operand._tangents if isinstance(operand, TensorBase) else None
+    return tangents.get(level) if tangents else None
+
+
+def levels_of(operands: Sequence[Any]) -> list[Level]:
+    """The open levels at which any operand has a tangent, outermost first."""
+    found: set[Level] = set()
+    for operand in operands:
+        if isinstance(operand, TensorBase) and operand._spec.flags & DUAL:
+            found.update(operand._tangents)
+            if not operand._tangents:
+                operand._spec = operand._spec.with_flags(operand._spec.flags & ~DUAL)
+                operand._tangents = None
+    return sorted(found, key=lambda level: level.depth)
+
+
+def set_tangent(tensor: Tensor, level: Level, tangent: Tensor) -> None:
+    if tensor._tangents is None:
+        tensor._tangents = Tangents()
+    tensor._spec = tensor._spec.with_flags(tensor._spec.flags | DUAL)
+    tensor._tangents[level] = tangent
+    level.holders.add(tensor._tangents)
+
+
+def primal_at(operand: Any, level: Level) -> Any:
+    """An operand with its history, but only the tangents of the levels outside ``level``."""
+    if not isinstance(operand, TensorBase) or not operand._spec.flags & DUAL:
+        return operand
+    primal = alias(operand, operand._spec.with_flags(operand._spec.flags & ~DUAL))  # type: ignore[arg-type]
+    primal._node = operand._node
+    for outer, tangent in operand._tangents.items():
+        if outer.depth < level.depth:
+            set_tangent(primal, outer, tangent)
+    return primal
+
+
+def is_absent(tangent: Tensor | None) -> bool:
+    """Whether a tangent's term can be dropped."""
+    return tangent is None or tangent._spec.flags & (ZERO | GRAD | DUAL) == ZERO
+
+
+def tangent_or_zero(operand: Any, level: Level) -> Tensor | None:
+    tangent = tangent_at(operand, level)
+    if tangent is None and isinstance(operand, TensorBase) and operand._spec.dtype.kind >= FLOATING:
+        return zero_tensor(operand._spec)
+    return tangent
+
+
+def laid_out_for(primal: Tensor, tangent: Tensor, *, copy: bool = False) -> Tensor:
+    """The tangent with the primal's shape, dtype, device and strides."""
+    wanted, given = primal._spec.with_flags(0), tangent._spec
+    if is_absent(tangent) and not copy:
+        return zero_tensor(wanted)
+    if not layout.is_nested(wanted.shape, wanted.strides):
+        wanted = wanted.form  # elements that share memory need not share a tangent
+    fits = given.form is wanted.form and given.strides == wanted.strides
+    return tangent if fits and not copy else tangent._copy_as(wanted)
+
+
+def writable_tangent(tensor: Tensor, level: Level) -> Tensor:
+    """The tensor's tangent, given real zeros first if it has none or a zero tensor."""
+    tangent = tangent_or_zero(tensor, level)
+    assert tangent is not None
+    if tangent._spec.flags & ZERO:
+        tangent = laid_out_for(tensor, tangent, copy=True)
+        set_tangent(tensor, level, tangent)
+    return tangent
+
+
+def carry_tangents(
+    push: Callable[..., Tensor], operands: Sequence[Any], out: Tensor, is_view: bool
+) -> None:
+    for level in levels_of(operands):
+        if is_view and not operands[0]._spec.flags & ZERO:
+            writable_tangent(operands[0], level)  # a write through the view has to reach it
+        tangents = [tangent_or_zero(operand, level) for operand in operands]
+        primals = [primal_at(operand, level) for operand in operands]
+        tangent = push(tangents, primals, primal_at(out, level))
+        if not is_view:
+            shared = any(t is not None and t._storage is tangent._storage for t in tangents)
+            tangent = laid_out_for(out, tangent, copy=shared and not is_absent(tangent))
+        set_tangent(out, level, tangent)

@@ -1,0 +1,88 @@
+"""What a family of operators has to supply."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbgrad.backends import backend_of
+from nbgrad.backends.base import Call, Launch
+from nbgrad.core.dtypes import OF_NUMBER
+from nbgrad.core.layout import Shape
+from nbgrad.core.spec import Key, Spec
+from nbgrad.graph.base import make
+from nbgrad.kernels.loop import NUMBER, TENSOR, Loop, Operand
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+OUT = -1  # the result, in a list of operand positions
+
+
+class Instance:
+    """A primitive applied to operands of known specs, with known parameters.
+
+    The constructor is the meta rule: it raises on bad arguments, sets ``result``, and compiles
+    nothing. Derivatives are written with tensor operations, so they can be differentiated again.
+    """
+
+    name: str  # as a `grad_fn` shows it, less the "Backward0"
+    result: Spec
+    reads_zero_tensors = False  # if not, it is given real zeros in their place
+    is_view = False
+
+    def __init__(self, keys: tuple[Any, ...], *parameters: Any) -> None:
+        self.keys = keys
+
+    def launch(self) -> Launch:
+        """A function from the operands to the result, which knows nothing of autograd."""
+        raise NotImplementedError
+
+    def launch_into(self, target: Spec, on_overlap: Launch) -> Launch | None:
+        """Likewise from a target and the operands to nothing, if the family can write in place."""
+        return None
+
+    def is_differentiable(self, index: int) -> bool:
+        return True
+
+    def saves(self, index: int) -> Sequence[int]:
+        """The positions of the operands, or OUT, that the gradient of one operand needs."""
+        return ()
+
+    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor | Patch:
+        """An operand's gradient. The engine sums it over broadcast dimensions and casts it."""
+        raise NotImplementedError
+
+    def fused_pull(self, index: int, g: Spec, saved: Sequence[int], addend: Spec | None) -> Any:
+        """A quicker `pull` for when nothing is tracked, or None.
+
+        It takes the gradient and the ``saved`` operands, then an ``addend`` to add, if one is given.
+        """
+        return None
+
+    def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
+        """The result's tangent. A floating operand that has none is given a zero tensor."""
+        raise NotImplementedError
+
+
+class Patch(NamedTuple):
+    """A gradient that is zero almost everywhere, as a way to add it to a tensor of ``holder``."""
+
+    holder: Spec
+    add_to: Callable[[Tensor], object]
+
+
+def operand_over(shape: Shape, key: Key, argument: int) -> Operand:
+    """An argument broadcast over a loop."""
+    if isinstance(key, Spec):
+        return Operand(TENSOR, argument, key.dtype, key.strides_over(shape))
+    return Operand(NUMBER, argument, OF_NUMBER[key], (0,) * len(shape))
+
+
+def compile_loop(
+    loop: Loop, argument_count: int, result: Spec, on_failure: Launch | None = None
+) -> Launch:
+    """A launch that returns a new tensor."""
+    return backend_of(result.device).compile(
+        loop, Call(argument_count, make(result, None), on_failure)
+    )

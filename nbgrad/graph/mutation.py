@@ -1,0 +1,262 @@
+"""In-place operators and ``out=``: what may be written, and what a write does to history.
+
+A write that autograd has to follow is computed out of place and then copied in, so that no
+primitive needs a second set of derivatives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.backends.base import Launch
+from nbgrad.core import layout
+from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.promotion import can_cast
+from nbgrad.core.spec import DUAL, GRAD, READONLY, STALE, ZERO, Key, Spec
+from nbgrad.graph.base import TensorBase, alias, aliases_of, note_write, zero_tensor
+from nbgrad.graph.dispatch import Primitive, untracked
+from nbgrad.graph.forward import levels_of, set_tangent, tangent_at, writable_tangent
+from nbgrad.graph.instance import OUT, Instance
+from nbgrad.graph.modes import differentiating, mode
+from nbgrad.graph.node import AccumulateGrad, Node, attach
+from nbgrad.graph.plans import Plans, flags_of
+from nbgrad.graph.regions import CopySlices, Region, overlaps_itself
+from nbgrad.graph.weaklist import WeakList
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def check_writable(spec: Spec, *, may_repeat: bool = False) -> None:
+    if spec.flags & ZERO:
+        raise RuntimeError(
+            "ZeroTensors are immutable. Use .clone() for a tensor of zeros that can be written."
+        )
+    if spec.flags & READONLY:
+        raise RuntimeError(
+            f"cannot write to this tensor of shape {list(spec.shape)}: it shares the memory of a "
+            "read-only NumPy array. Write to a clone()."
+        )
+    if not may_repeat and overlaps_itself(spec):
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a "
+            f"single memory location (shape {list(spec.shape)}, strides {list(spec.strides)}). "
+            "Write to a clone()."
+        )
+
+
+def check_result_fits(result: Spec, target: Spec) -> None:
+    if result.shape != target.shape:
+        raise RuntimeError(
+            f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+            f"{list(result.shape)}"
+        )
+    if not can_cast(result.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    if result.device is not target.device:
+        raise RuntimeError(
+            f"Expected the written-to tensor to be on {result.device}, but it is on {target.device}"
+        )
+
+
+def _bytes_covered(tensor: Tensor) -> tuple[int, int]:
+    size = tensor._spec.dtype.itemsize
+    return tensor._offset * size, (tensor._offset + tensor._spec.span) * size
+
+
+def refuse_overlap(target: Tensor, operands: Sequence[Any], *, may_coincide: bool = True) -> None:
+    """Raise where PyTorch does: for a dense operand that lies partly under a dense target."""
+    start, stop = _bytes_covered(target)
+    for operand in operands:
+        if not isinstance(operand, TensorBase) or operand._storage is not target._storage:
+            continue
+        spec, written = operand._spec, target._spec
+        low, high = _bytes_covered(operand)  # type: ignore[arg-type]
+        same = (low, high, spec.shape) == (start, stop, written.shape) and layout.same_addresses(
+            spec.shape, spec.strides, written.strides
+        )
+        if max(low, start) < min(high, stop) and spec.dense and written.dense:  # noqa: SIM102
+            if not (same and may_coincide):
+                raise RuntimeError(
+                    "unsupported operation: some elements of the input tensor and the written-to "
+                    f"tensor refer to a single memory location (shapes {list(spec.shape)} and "
+                    f"{list(written.shape)}). clone() the input first."
+                )
+
+
+class Writes(Plans):
+    """A primitive whose result goes into a given tensor. The operands follow that target."""
+
+    def __init__(self, primitive: Primitive, *, may_repeat: bool = False) -> None:
+        super().__init__(primitive.name, self._build)
+        self.primitive, self.may_repeat = primitive, may_repeat
+
+    def _build(self, keys: tuple[Key, ...], *parameters: Any) -> Launch:
+        target, *operands = untracked(keys)
+        if not isinstance(target, Spec):
+            raise TypeError(f"{self.name}(): can only write to a Tensor, not {target.__name__}")
+        flags = flags_of(keys) & (GRAD | DUAL) if target.dtype.kind >= FLOATING else 0
+        check_writable(target, may_repeat=self.may_repeat)
+        instance = self.primitive.instantiate(tuple(operands), *parameters)
+        check_result_fits(instance.result, target)
+
+        def through_copy(target: Tensor, *operands: Any) -> None:
+            with differentiating(False, False):
+                target.copy_(self.primitive.call(operands, *parameters))
+
+        def on_overlap(target: Tensor, *operands: Any) -> None:
+            refuse_overlap(target, operands)
+            through_copy(target, *operands)
+
+        def followed(target: Tensor, *operands: Any) -> Tensor:
+            check_history_is_writable(target)
+            if overlaps_itself(target._spec):
+                check_writable(target._spec)
+            value = self.primitive.call(_spared(instance, target, operands), *parameters)
+            overwrite(target, value)
+            return target
+
+        launch = None
+        if instance.reads_zero_tensors or not flags_of(operands) & ZERO:
+            launch = instance.launch_into(target, on_overlap)
+        run = launch or through_copy
+
+        def write(target: Tensor, *operands: Any) -> Tensor:
+            if flags and (
+                (flags & GRAD and mode.grad_enabled) or (flags & DUAL and mode.forward_enabled)
+            ):
+                return followed(target, *operands)
+            if target._base is not None and mode.grad_enabled:
+                check_history_is_writable(target)
+            run(target, *operands)
+            if launch:
+                note_write(target)
+            return target
+
+        return write
+
+
+def _spared(instance: Instance, target: Tensor, operands: Sequence[Any]) -> list[Any]:
+    """The operands, with a copy of any that a derivative needs and the write would spoil."""
+    needed = {
+        position
+        for index, operand in enumerate(operands)
+        if isinstance(operand, TensorBase) and operand._spec.flags & (GRAD | DUAL)
+        for position in instance.saves(index)
+    } - {OUT}
+    return [
+        operand.clone()
+        if index in needed and getattr(operand, "_storage", None) is target._storage
+        else operand
+        for index, operand in enumerate(operands)
+    ]
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The base of a view, unless one of the two has since been given other memory."""
+    base = tensor._base
+    return base if base is not None and base._storage is tensor._storage else None
+
+
+def check_history_is_writable(target: Tensor) -> None:
+    base = base_of(target)
+    root = target if base is None else base
+    if not mode.grad_enabled or not root._spec.flags & GRAD:
+        return
+    if not target._spec.flags & GRAD:
+        raise RuntimeError(
+            "A view was created in no_grad mode and is being modified inplace with grad mode "
+            "enabled. Make the view and write to it both inside no_grad, or both outside."
+        )
+    if type(root._node) is AccumulateGrad:
+        raise RuntimeError(
+            f"{'a' if base is None else 'a view of a'} leaf Variable that requires grad is being "
+            "used in an in-place operation. Write under no_grad(), or to a clone()."
+        )
+
+
+def overwrite(target: Tensor, value: Tensor) -> None:
+    """Give ``target`` the values, history and tangents of a new tensor of its shape."""
+    if value._spec.dtype is not target._spec.dtype:
+        value = value.to(target._spec.dtype)
+    plain = alias(target, target._spec.untracked)
+    plain.copy_(alias(value, value._spec.untracked))
+    if mode.grad_enabled and (target._spec.flags | value._spec.flags) & GRAD:
+        rewrite_history(target, value._node)
+    if mode.forward_enabled:
+        for level in levels_of([target, value]):
+            tangent = tangent_at(value, level)
+            rewrite_tangent(target, level, zero_tensor(value._spec) if tangent is None else tangent)
+
+
+def rewrite_history(target: Tensor, node: Node | None) -> None:
+    """Make ``node`` the history of what ``target`` covers."""
+    base = base_of(target)
+    root = target if base is None else base
+    _outdate_views(root)
+    if base is not None:
+        node = CopySlices(Region.between(base, target), node, base._node)
+    assert node is not None
+    replace_node(root, node)
+
+
+def replace_node(tensor: Tensor, node: Node) -> None:
+    old = tensor._node
+    if old is not None and old.hooks is not None and old.hooks.retained_by is not None:
+        node.hooked().retained_by, old.hooks.retained_by = old.hooks.retained_by, None
+    attach(tensor, node)
+
+
+def rewrite_tangent(target: Tensor, level: Any, tangent: Tensor) -> None:
+    base = base_of(target)
+    if tangent_at(target, level) is None:
+        root = target if base is None else base
+        writable_tangent(root, level)
+        _outdate_views(root)
+        if base is not None:
+            region = Region.between(base, target)
+            set_tangent(target, level, region.of(writable_tangent(base, level)))
+    writable_tangent(target, level).copy_(tangent)
+
+
+def watch_view(view: Tensor) -> None:
+    aliases = aliases_of(view)
+    if aliases.views is None:
+        aliases.views = WeakList()
+    aliases.views.add(view)
+
+
+def _outdate_views(base: Tensor) -> None:
+    """Flag the base's views, each of which catches up when it is next used."""
+    views = aliases_of(base).views
+    for view in views.drain() if views else ():
+        made_without_grad = base._spec.flags & GRAD and not view._spec.flags & GRAD
+        if base_of(view) is base and not made_without_grad:
+            view._spec = view._spec.with_flags(view._spec.flags | STALE)
+        elif view._base is not None:
+            watch_view(view)
+
+
+def refresh(view: Tensor) -> None:
+    """Derive a stale view's history, and any tangents it lacks, from its base again."""
+    view._spec = view._spec.with_flags(view._spec.flags & ~STALE)
+    base = base_of(view)
+    if base is None:
+        return
+    with differentiating(True, True):
+        current = Region.between(base, view).of(base)
+    if current._node is not None:
+        replace_node(view, current._node)
+    for level in levels_of([current]):
+        if tangent_at(view, level) is None:
+            set_tangent(view, level, current._tangents[level])
+    watch_view(view)
+
+
+def refreshed(tensor: Tensor) -> Tensor:
+    if tensor._spec.flags & STALE:
+        refresh(tensor)
+    return tensor

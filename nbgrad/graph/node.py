@@ -1,0 +1,169 @@
+"""The nodes of the backward graph. Each stands for one tensor, and is younger than its parents."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core.spec import DUAL, GRAD, ZERO, Spec
+from nbgrad.graph.base import TensorBase, alias, tick
+from nbgrad.graph.hooks import Hooks
+from nbgrad.graph.instance import OUT, Instance
+from nbgrad.graph.plans import flags_of
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+class Edge:
+    """The way from a node to one parent."""
+
+    __slots__ = ("form", "fused", "index")
+
+    def __init__(self, index: int, form: Spec) -> None:
+        self.index, self.form = index, form
+        self.fused: dict[Any, Any] = {}  # by the gradient's spec, paired with an addend's if any
+
+
+class Rule:
+    """What all the nodes that one plan records have in common."""
+
+    __slots__ = ("edges", "frees", "fusible", "instance", "saved")
+
+    def __init__(self, instance: Instance, tracked: Sequence[int], dual: bool) -> None:
+        self.instance = instance
+        self.edges = tuple(Edge(index, instance.keys[index].form) for index in tracked)
+        needed = {position for index in tracked for position in instance.saves(index)}
+        self.saved = (*sorted(needed - {OUT}), *(needed & {OUT}))
+        self.frees = bool(needed) and not instance.is_view
+        self.fusible = not dual and not flags_of([*instance.keys, instance.result]) & ZERO
+
+    def fuse(self, edge: Edge, g: Spec, addend: Spec | None) -> Any:
+        """Find and remember the instance's fused pull; False if there is none."""
+        pull = None
+        if (
+            self.fusible
+            and g.form is self.instance.result.form
+            and (addend is None or addend.form is edge.form)
+            and not flags_of([g, addend or g]) & (ZERO | DUAL)
+        ):
+            pull = self.instance.fused_pull(edge.index, g, self.saved, addend)
+        edge.fused[g if addend is None else (g, addend)] = pull or False
+        return pull or False
+
+
+class Node:
+    """The record of a primitive. A node of another kind has no ``rule``, and overrides `pull`."""
+
+    __slots__ = ("hooks", "parents", "rule", "saved", "sequence")
+    hooks: Hooks | None
+    parents: tuple[Node, ...]
+    rule: Any
+    saved: Any  # a tuple, or None once freed
+    sequence: int
+
+    def _start(self, parents: Sequence[Node], saved: tuple[Any, ...] = ()) -> None:
+        self.hooks = self.rule = None
+        self.parents, self.saved, self.sequence = tuple(parents), saved, tick()
+
+    def name(self) -> str:
+        return f"{self.rule.instance.name}Backward0"
+
+    def __repr__(self) -> str:
+        return f"<{self.name()} object at {id(self):#x}>"
+
+    @property
+    def next_functions(self) -> tuple[tuple[Node, int], ...]:
+        return tuple((parent.public(), 0) for parent in self.parents)
+
+    def public(self) -> Node:
+        """The node, with a class named after it as PyTorch's are.
+
+        Nodes are not made so, because Python runs the engine faster over a single class.
+        """
+        if type(self) is Node:
+            self.__class__ = _class_named(self.name())
+        return self
+
+    def hooked(self) -> Hooks:
+        if self.hooks is None:
+            self.hooks = Hooks()
+        return self.hooks
+
+    def edges(self) -> Sequence[Edge]:
+        return self.rule.edges
+
+    def pull(self, g: Any, unwanted: Container[Node]) -> Sequence[Any]:
+        """A gradient or None for each parent."""
+        saved = self.unpack()
+        return [
+            None if parent in unwanted else self.rule.instance.pull(edge.index, g, saved)
+            for parent, edge in zip(self.parents, self.rule.edges)
+        ]
+
+    def unpack(self) -> dict[int, Any]:
+        saved = dict(zip(self.rule.saved, self.saved))
+        if OUT in saved:
+            saved[OUT] = with_history(saved[OUT], self)
+        return saved
+
+    def check_saved(self) -> None:
+        if self.saved is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time (or directly access saved "
+                f"tensors after they have already been freed): {self.name()} has let its tensors "
+                "go. Pass retain_graph=True to the first backward() or autograd.grad()."
+            )
+        for saved in self.saved:
+            aliases = saved._aliases if isinstance(saved, TensorBase) else None
+            if aliases is not None and aliases.written_at > self.sequence:
+                raise RuntimeError(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    f"inplace operation: {self.name()} saved a tensor of shape "
+                    f"{list(saved._spec.shape)}, which has since moved on to version "
+                    f"{aliases.version}. Use the out-of-place operation, or write to a clone()."
+                )
+
+
+@functools.cache
+def _class_named(name: str) -> type[Node]:
+    return type(name, (Node,), {"__slots__": ()})
+
+
+class AccumulateGrad(Node):
+    """The node of a leaf. The reference is weak because the leaf holds its node."""
+
+    __slots__ = ("lock", "owner")
+
+    def __init__(self, leaf: Tensor) -> None:
+        self._start(())
+        self.owner = weakref.ref(leaf)
+        self.lock = threading.RLock()
+
+    @property
+    def variable(self) -> Tensor | None:
+        return self.owner()
+
+    def name(self) -> str:
+        return "AccumulateGrad"
+
+
+def attach(tensor: Tensor, node: Node) -> None:
+    tensor._spec = tensor._spec.with_flags(tensor._spec.flags | GRAD)
+    tensor._node = node
+
+
+def without_history(tensor: Tensor) -> Tensor:
+    """A result as its own node may keep it: the tensor itself would make a cycle."""
+    twin = alias(tensor, tensor._spec.with_flags(tensor._spec.flags & ~GRAD))
+    twin._tangents = tensor._tangents
+    return twin
+
+
+def with_history(twin: Tensor, node: Node) -> Tensor:
+    tensor = without_history(twin)
+    attach(tensor, node)
+    return tensor

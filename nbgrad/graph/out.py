@@ -1,0 +1,77 @@
+"""The ``out=`` argument."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core.spec import GRAD
+from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.modes import mode
+from nbgrad.graph.mutation import (
+    Writes,
+    check_result_fits,
+    check_writable,
+    refreshed,
+    refuse_overlap,
+)
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def _check_untracked(name: str, out: Any, operands: Sequence[Any]) -> None:
+    check_tensor(out, name, "out")
+    if mode.grad_enabled and any(
+        isinstance(each, TensorBase) and refreshed(each)._spec.flags & GRAD  # type: ignore[arg-type]
+        for each in (out, *operands)
+    ):
+        raise RuntimeError(
+            f"{name}(): functions with out=... arguments don't support automatic differentiation, "
+            "but one of the arguments requires grad."
+        )
+
+
+def deliver(
+    name: str,
+    result: Tensor,
+    out: Tensor | None,
+    apart_from: Sequence[Any] = (),
+    *,
+    casts: bool = False,
+) -> Tensor:
+    """Return a result, by way of ``out`` if there is one. That is resized to fit."""
+    if out is None:
+        return result
+    _check_untracked(name, out, [result])
+    given, wanted = out._spec, result._spec
+    check_writable(given)
+    if not casts and given.dtype is not wanted.dtype:
+        raise RuntimeError(
+            f"{name}(): Expected out tensor to have dtype {wanted.dtype}, but got {given.dtype}"
+        )
+    check_result_fits(wanted, given.viewed(wanted.shape, wanted.strides))
+    refuse_overlap(out, apart_from, may_coincide=False)
+    if any(each is out for each in apart_from) and result._spec.numel:
+        raise RuntimeError(f"{name}(): unsupported operation: out is also one of the inputs")
+    if given.shape != wanted.shape:
+        if given.numel:
+            warnings.warn(
+                f"{name}(): an output with one or more elements was resized from shape "
+                f"{list(given.shape)} to {list(wanted.shape)}. Pass an empty tensor to avoid this.",
+                stacklevel=3,
+            )
+        out.resize_(wanted.shape)
+    return out.copy_(result)
+
+
+def compute_into(writes: Writes, out: Any, operands: Sequence[Any]) -> Tensor:
+    """Run a pointwise primitive straight into ``out``, if that already has the right shape."""
+    _check_untracked(writes.name, out, operands)
+    shapes = [each._spec.shape for each in operands if isinstance(each, TensorBase)]
+    if out._spec.shape in shapes and all(
+        len(shape) == 0 or shape == out._spec.shape for shape in shapes
+    ):
+        return writes.call((out, *operands))
+    return deliver(writes.name, writes.primitive.call(operands), out, casts=True)

@@ -1,0 +1,129 @@
+"""The plan cache. An operator call is a lookup by its operands' specs, then a call.
+
+Checking, promotion, broadcasting and the choice of kernel happen only on a miss.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbgrad.backends.base import Launch
+from nbgrad.core.dtypes import OF_NUMBER
+from nbgrad.core.spec import STALE, Key, Spec
+from nbgrad.graph.base import TensorBase, check_tensor
+
+PLAN_LIMIT = 20_000  # over all operators; on reaching it, the cache starts afresh
+
+_tables: list[dict[Any, Launch]] = []
+_plan_count = 0
+
+
+def clear_plans() -> None:
+    global _plan_count
+    _plan_count = 0
+    for table in _tables:
+        table.clear()
+
+
+def as_operand(value: Any) -> Any:
+    """A tensor or a plain Python number; None for what cannot be an operand."""
+    if isinstance(value, TensorBase) or type(value) in OF_NUMBER:
+        return value
+    if isinstance(value, np.generic):
+        value = value.item()
+    return next((kind(value) for kind in OF_NUMBER if isinstance(value, kind)), None)
+
+
+def key_of(operand: Any) -> Key:
+    return operand._spec if isinstance(operand, TensorBase) else type(operand)
+
+
+def flags_of(keys: Sequence[Key]) -> int:
+    flags = 0
+    for key in keys:
+        if isinstance(key, Spec):
+            flags |= key.flags
+    return flags
+
+
+def _frozen(parameter: Any) -> Any:
+    """A parameter as a value that can be a key and will not change."""
+    if isinstance(parameter, (tuple, list, range)):
+        return tuple([_frozen(item) for item in parameter])
+    if isinstance(parameter, (TensorBase, np.generic, np.ndarray)):
+        return _frozen(parameter.tolist())  # type: ignore[union-attr]
+    return parameter
+
+
+class Plans:
+    """The plans of one operator, keyed by its operands' keys followed by its parameters.
+
+    ``build(keys, *parameters)`` makes a plan: a function of the operands alone.
+    """
+
+    def __init__(self, name: str, build: Callable[..., Launch]) -> None:
+        self.name, self.build = name, build
+        self.table: dict[Any, Launch] = {}
+        _tables.append(self.table)
+
+    def find(self, keys: Sequence[Key], parameters: tuple[Any, ...] = ()) -> Launch:
+        global _plan_count
+        key = (*keys, *parameters)
+        plan = self.table.get(key)
+        if plan is None:
+            plan = self.build(tuple(keys), *parameters)
+            if _plan_count >= PLAN_LIMIT:
+                clear_plans()
+            _plan_count += 1
+            self.table[key] = plan
+        return plan
+
+    def miss(self, operands: Sequence[Any], parameters: tuple[Any, ...] = ()) -> Any:
+        """Run a call that the table does not have as it was spelled."""
+        plain = [as_operand(operand) for operand in operands]
+        for given, operand in zip(operands, plain):
+            if operand is None:
+                raise TypeError(
+                    f"{self.name}(): expected a Tensor or a number, not {type(given).__name__}"
+                )
+            if isinstance(operand, TensorBase) and operand._spec.flags & STALE:
+                operand._refresh()  # type: ignore[attr-defined]
+        return self.find([key_of(operand) for operand in plain], _frozen(parameters))(*plain)
+
+    def call(self, operands: Sequence[Any], *parameters: Any) -> Any:
+        try:
+            plan = self.table[(*[getattr(o, "_spec", type(o)) for o in operands], *parameters)]
+        except (KeyError, TypeError):
+            plan = None
+        return self.miss(operands, parameters) if plan is None else plan(*operands)
+
+    def on_tensor(self) -> Callable[..., Any]:
+        """The operator as a function of one tensor, then the parameters."""
+        lookup, miss, name = self.table.get, self.miss, self.name
+
+        def call(tensor: Any, *parameters: Any) -> Any:
+            try:
+                plan = lookup((tensor._spec,) + parameters)  # noqa: RUF005 - this is quicker
+            except (AttributeError, TypeError):
+                plan = None
+            if plan is not None:
+                return plan(tensor)
+            check_tensor(tensor, name)
+            return miss((tensor,), parameters)
+
+        return call
+
+    def on_pair(self) -> Callable[[Any, Any], Any]:
+        """The operator as a function of two operands."""
+        lookup, miss = self.table.get, self.miss
+
+        def call(first: Any, second: Any) -> Any:
+            plan = lookup(
+                (getattr(first, "_spec", type(first)), getattr(second, "_spec", type(second)))
+            )
+            return miss((first, second)) if plan is None else plan(first, second)
+
+        return call

@@ -1,0 +1,59 @@
+"""What a gradient must be before it flows on, or is stored as ``.grad``."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core import layout
+from nbgrad.core.spec import Spec
+from nbgrad.graph.base import TensorBase
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def sum_to_shape(tensor: Tensor, shape: layout.Shape) -> Tensor:
+    """Undo a broadcast from ``shape``."""
+    given = tensor._spec.shape
+    padded = (1,) * (len(given) - len(shape)) + shape
+    dims = tuple(dim for dim, size in enumerate(padded) if size != given[dim])
+    if dims:
+        tensor = tensor.sum(dims, keepdim=True)
+    return tensor if tensor._spec.shape == shape else tensor.reshape(shape)
+
+
+def conform(gradient: Tensor, wanted: Spec, source: str, index: int) -> Tensor:
+    """A gradient with its input's shape, then dtype, then device."""
+
+    def invalid(problem: str) -> RuntimeError:
+        return RuntimeError(f"{source} returned an invalid gradient at index {index} - {problem}")
+
+    shape = gradient._spec.shape
+    if shape != wanted.shape:
+        if not layout.broadcasts_to(wanted.shape, shape):
+            raise invalid(
+                f"got {list(shape)} but expected shape compatible with {list(wanted.shape)}"
+            )
+        gradient = sum_to_shape(gradient, wanted.shape)
+    if gradient._spec.dtype is not wanted.dtype:
+        gradient = gradient.to(wanted.dtype)
+    if gradient._spec.device is not wanted.device:
+        if wanted.ndim:
+            raise invalid(f"expected device {wanted.device} but got {gradient._spec.device}")
+        gradient = gradient.to(wanted.device)
+    return gradient
+
+
+def check_replacement(new: Any, old: Spec, what: str) -> None:
+    """``new`` must be a tensor of exactly the old shape, dtype and device."""
+    if not isinstance(new, TensorBase):
+        raise TypeError(f"{what} must be a Tensor or None, not {type(new).__name__}")
+    spec = new._spec
+    for aspect, given, wanted in (
+        ("dtype", spec.dtype, old.dtype),
+        ("device type", spec.device.type, old.device.type),
+        ("device", spec.device, old.device),
+        ("size", list(spec.shape), list(old.shape)),
+    ):
+        if given != wanted:
+            raise RuntimeError(f"{what} has the {aspect} {given}, but the tensor has {wanted}")

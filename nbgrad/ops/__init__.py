@@ -1,0 +1,1 @@
+"""The public functions. `Tensor` binds most of them as methods."""

@@ -1,0 +1,92 @@
+"""The state of random number generation: a seed, and how many draws it has served."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbgrad.backends import resolve_device
+from nbgrad.core.dtypes import uint8
+from nbgrad.graph.base import check_tensor
+from nbgrad.ops.host import from_numpy, host_values
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+_STATE = np.dtype("<u8")  # a state is two of these: the seed and the number of draws
+_FIRST_SEED = 67280421310721  # what a new Generator starts from in PyTorch
+
+
+class Generator:
+    """A source of random numbers. A seed gives the same numbers whatever the thread count."""
+
+    _lock = threading.RLock()  # so that two threads never share a draw
+
+    def __init__(self, device: Any = "cpu") -> None:
+        self.device = resolve_device(device)
+        self.manual_seed(_FIRST_SEED)
+
+    def _start(self, seed: int, draws: int) -> Generator:
+        with self._lock:
+            self._seed, self._draws = seed, draws
+        return self
+
+    def _draw(self) -> tuple[int, int]:
+        """The seed as a signed word, and a stream that it has not used."""
+        with self._lock:
+            self._draws += 1
+            return self._seed - (self._seed >> 63 << 64), (self._draws - 1) % 2**63
+
+    def manual_seed(self, seed: int) -> Generator:
+        seed = int(seed)
+        if not -(2**63) <= seed < 2**64:
+            raise ValueError(f"a seed must fit in 64 bits, but got {seed}")
+        return self._start(seed % 2**64, 0)
+
+    def seed(self) -> int:
+        """Take a seed from the operating system, and return it."""
+        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        return from_numpy(np.array([self._seed, self._draws % 2**64], _STATE).view(np.uint8))
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        check_tensor(new_state, "set_state", "new_state")
+        if new_state.dtype is not uint8 or new_state.shape != (2 * _STATE.itemsize,):
+            raise RuntimeError(
+                f"Expected the 16 bytes that get_state() gives, but got {new_state.dtype} of shape "
+                f"{list(new_state.shape)}"
+            )
+        return self._start(*np.frombuffer(host_values(new_state).tobytes(), _STATE).tolist())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"device": str(self.device), "state": self.get_state()}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.device = resolve_device(saved["device"])
+        self.set_state(saved["state"])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(Generator, "_lock", threading.RLock()))
+
+default_generator = Generator()
+default_generator.seed()
+
+manual_seed = default_generator.manual_seed
+seed = default_generator.seed
+initial_seed = default_generator.initial_seed
+get_rng_state = default_generator.get_state
+set_rng_state = default_generator.set_state
+
+
+def next_stream(generator: Generator | None) -> tuple[int, int]:
+    if generator is not None and not isinstance(generator, Generator):
+        raise TypeError(f"generator must be a Generator, not {type(generator).__name__}")
+    return (generator or default_generator)._draw()

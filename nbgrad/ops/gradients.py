@@ -1,0 +1,197 @@
+"""A tensor's own part in reverse mode: ``requires_grad``, ``grad``, hooks, and starting a pass."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.spec import GRAD, STALE
+from nbgrad.graph.base import TensorBase, ordinary
+from nbgrad.graph.engine import BackwardPass
+from nbgrad.graph.families.maps import convert
+from nbgrad.graph.hooks import RemovableHandle
+from nbgrad.graph.mutation import refreshed
+from nbgrad.graph.node import AccumulateGrad, Node, attach
+from nbgrad.graph.validation import check_replacement
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def requires_grad(self: Tensor) -> bool:
+    """Whether operators on this tensor are recorded for backward."""
+    if self._spec.flags & STALE:
+        refreshed(self)
+    return bool(self._spec.flags & GRAD)
+
+
+def grad_fn(self: Tensor) -> Node | None:
+    """The node that made this tensor; None for a leaf."""
+    node = refreshed(self)._node
+    return None if node is None or type(node) is AccumulateGrad else node.public()
+
+
+def is_leaf(self: Tensor) -> bool:
+    """Whether no recorded operator made this tensor."""
+    node = refreshed(self)._node
+    return node is None or type(node) is AccumulateGrad
+
+
+def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+    """Start or stop recording the operators on a leaf."""
+    if not isinstance(requires_grad, bool):
+        raise TypeError(f"requires_grad must be a bool, not {type(requires_grad).__name__}")
+    spec = refreshed(self)._spec
+    if requires_grad == bool(spec.flags & GRAD):
+        return self
+    if not is_leaf(self):
+        raise RuntimeError(
+            "you can only change requires_grad flags of leaf variables. Use .detach() for a tensor "
+            "that does not require grad."
+        )
+    if not requires_grad:
+        self._spec, self._node = spec.with_flags(spec.flags & ~GRAD), None
+    elif spec.dtype.kind < FLOATING:
+        raise RuntimeError(
+            f"only Tensors of floating point and complex dtype can require gradients, got {spec.dtype}"
+        )
+    else:
+        self._base = None  # a leaf has no history for a write to change
+        # A leaf keeps one node for life, so that its hooks outlast a spell of being frozen.
+        if "_leaf_node" not in self.__dict__:
+            self.__dict__["_leaf_node"] = AccumulateGrad(self)
+        attach(self, self.__dict__["_leaf_node"])
+    return self
+
+
+def get_grad(self: Tensor) -> Tensor | None:
+    """What `backward` has accumulated for a leaf, or for a tensor that called `retain_grad`."""
+    return self._grad
+
+
+def set_grad(self: Tensor, value: Tensor | None) -> None:
+    if value is not None:
+        if value is self:
+            raise RuntimeError("can't assign a tensor as its own grad")
+        check_replacement(value, self._spec, "the assigned grad")
+        value = ordinary(value)
+    self._grad = value
+
+
+def clear_grad(self: Tensor) -> None:
+    self._grad = None
+
+
+def _node_for(tensor: Tensor, action: str) -> Node:
+    node = refreshed(tensor)._node
+    if node is None:
+        raise RuntimeError(f"cannot {action} a tensor that doesn't require gradient")
+    return node
+
+
+def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Call ``hook`` with each gradient of this tensor. What it returns, if anything, replaces that."""
+    return _node_for(self, "register a hook on").hooked().on_gradient.add(hook)
+
+
+def register_post_accumulate_grad_hook(
+    self: Tensor, hook: Callable[[Tensor], None]
+) -> RemovableHandle:
+    """Call ``hook`` with this leaf each time its ``grad`` has been updated."""
+    node = _node_for(self, "register a hook on")
+    if not is_leaf(self):
+        raise RuntimeError("post accumulate grad hooks cannot be registered on non-leaf tensors")
+    return node.hooked().after_accumulation.add(hook)
+
+
+def retain_grad(self: Tensor) -> None:
+    """Have `backward` fill in ``grad``, although this tensor is not a leaf."""
+    node = _node_for(self, "retain_grad on")
+    if not is_leaf(self):
+        node.hooked().retained_by = weakref.ref(self)
+
+
+def retains_grad(self: Tensor) -> bool:
+    node = self._node
+    return node is not None and node.hooks is not None and node.hooks.retained_by is not None
+
+
+def as_tensors(given: Any, what: str, *, optional: bool = False) -> tuple[Any, ...]:
+    tensors = (
+        (given,)
+        if isinstance(given, TensorBase) or not isinstance(given, Iterable)
+        else tuple(given)
+    )
+    for tensor in tensors:
+        if isinstance(tensor, TensorBase):
+            refreshed(tensor)  # type: ignore[arg-type]
+        elif tensor is not None or not optional:
+            raise TypeError(f"{what} must be tensors, but got {type(tensor).__name__}")
+    return tensors
+
+
+def _seed(index: int, output: Tensor, given: Tensor | None) -> Tensor:
+    spec = output._spec
+    if output._node is None:
+        raise RuntimeError(
+            f"element {index} of tensors does not require grad and does not have a grad_fn"
+        )
+    if given is None:
+        if spec.numel != 1 or spec.dtype.is_complex:
+            raise RuntimeError(
+                f"grad can be implicitly created only for {'real ' * spec.dtype.is_complex}scalar "
+                f"outputs, but output {index} is {spec.dtype} of shape {list(spec.shape)}"
+            )
+        return convert(1.0, spec.form)
+    if given._spec.shape != spec.shape or given._spec.dtype.is_complex != spec.dtype.is_complex:
+        raise RuntimeError(
+            f"Mismatch in shape or kind: grad_output[{index}] is {given.dtype} of shape "
+            f"{list(given.shape)}, and output[{index}] is {spec.dtype} of shape {list(spec.shape)}"
+        )
+    return given
+
+
+def differentiate(
+    outputs: Any,
+    gradients: Any,
+    inputs: tuple[Tensor, ...] | None,
+    retain_graph: bool | None,
+    create_graph: bool,
+    accumulate: bool,
+) -> BackwardPass:
+    roots = as_tensors(outputs, "the outputs")
+    given = (
+        (None,) * len(roots)
+        if gradients is None
+        else as_tensors(gradients, "gradients", optional=True)
+    )
+    if len(given) != len(roots):
+        raise RuntimeError(f"got {len(roots)} tensors and {len(given)} gradients")
+    seeds = [_seed(index, root, seed) for index, (root, seed) in enumerate(zip(roots, given))]
+    targets: Any = None
+    if inputs is not None:
+        targets = {tensor._node for tensor in inputs}
+        if not targets:
+            raise RuntimeError("the inputs to differentiate with respect to cannot be empty")
+        if None in targets:
+            raise RuntimeError("One of the differentiated Tensors does not require grad")
+        for tensor in inputs if accumulate else ():
+            retain_grad(tensor)
+    retain = create_graph if retain_graph is None else retain_graph
+    run = BackwardPass(targets, accumulate, bool(retain), bool(create_graph))
+    run.run(roots, seeds)
+    return run
+
+
+def backward(
+    self: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: Any = None,
+) -> None:
+    """Add this tensor's gradient to the ``grad`` of each leaf it depends on, or of ``inputs``."""
+    targets = None if inputs is None else as_tensors(inputs, "inputs")
+    differentiate(self, gradient, targets, retain_graph, create_graph, accumulate=True)

@@ -1,0 +1,189 @@
+"""Values to and from Python and NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbgrad.backends import backend_of
+from nbgrad.core import dtypes, layout
+from nbgrad.core.devices import HOST
+from nbgrad.core.dtypes import FROM_NUMPY, OF_NUMBER, bfloat16, float32
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.core.promotion import promote_types
+from nbgrad.core.spec import CONJ, GRAD, NEG, READONLY, ZERO, spec_of
+from nbgrad.graph.base import TensorBase, alias, check_tensor, make
+from nbgrad.graph.families.maps import convert
+from nbgrad.graph.modes import mode
+from nbgrad.graph.mutation import refreshed
+from nbgrad.graph.plans import as_operand
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+NDArray = np.ndarray[Any, Any]
+
+
+def _dtype_of(array: Any) -> DType:
+    dtype = FROM_NUMPY.get(array.dtype.newbyteorder("="))
+    if dtype is None:
+        known = ", ".join(each.name for each in FROM_NUMPY.values())
+        raise TypeError(
+            f"can't convert np.ndarray of type {array.dtype}. The supported types are: {known}"
+        )
+    return dtype
+
+
+def from_numpy(array: NDArray, /) -> Tensor:
+    """A tensor over the array's own memory. If the array is read-only, so is the tensor."""
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
+    array = np.asarray(array)
+    dtype = FROM_NUMPY.get(array.dtype) or _dtype_of(array)
+    if not array.dtype.isnative:
+        raise ValueError(
+            f"the array's byte order ({array.dtype.str}) is not this machine's: use tensor(), which copies"
+        )
+    size, shape = dtype.itemsize, array.shape
+    strides = None
+    if array.flags.c_contiguous:
+        storage = array.reshape(-1)
+    else:
+        if any(n > 1 and (stride < 0 or stride % size) for n, stride in zip(shape, array.strides)):
+            raise ValueError(
+                f"the array's strides {array.strides} are negative or not a multiple of its item "
+                f"size, {size}: use tensor(), which copies"
+            )
+        strides = tuple(abs(stride) // size for stride in array.strides)
+        storage = np.lib.stride_tricks.as_strided(array, (layout.span(shape, strides),), (size,))
+    return make(
+        spec_of(shape, strides, dtype, HOST, 0 if array.flags.writeable else READONLY), storage
+    )
+
+
+def _shared_array(tensor: Tensor) -> NDArray:
+    spec, size = tensor._spec, tensor._spec.dtype.itemsize
+    memory = backend_of(spec.device).download(tensor._storage)
+    if not spec.numel:
+        return np.empty(spec.shape, spec.dtype.numpy)
+    strides = [
+        stride * size if n > 1 else min(stride * size, 2**62)
+        for n, stride in zip(spec.shape, spec.strides)
+    ]
+    return np.ndarray(spec.shape, spec.dtype.numpy, memory, tensor._offset * size, strides)
+
+
+def host_values(tensor: Tensor) -> NDArray:
+    """The values of any tensor, copied only if they must be. bfloat16 comes as float32."""
+    spec = tensor._spec
+    if spec.flags & (CONJ | NEG | ZERO) or spec.dtype is bfloat16:
+        dtype = float32 if spec.dtype is bfloat16 else spec.dtype
+        tensor = convert(alias(tensor, spec.untracked), spec.fresh(dtype))
+    return _shared_array(tensor)
+
+
+def numpy(self: Tensor, *, force: bool = False) -> NDArray:
+    """An array over the tensor's own memory. With ``force``, a copy where that is impossible."""
+    spec = refreshed(self)._spec
+    if spec.dtype is bfloat16:
+        raise TypeError("NumPy has no bfloat16: use .float().numpy()")
+    if force:
+        return host_values(self)
+    if spec.device is not HOST:
+        raise TypeError(
+            f"can't convert {spec.device} device type tensor to numpy: use .cpu() first"
+        )
+    for blocked, what, remedy in (
+        (spec.flags & GRAD and mode.grad_enabled, "requires grad", "detach()"),
+        (spec.flags & CONJ, "has conjugate bit set", "resolve_conj()"),
+        (spec.flags & NEG, "has negative bit set", "resolve_neg()"),
+        (spec.flags & ZERO, "is a zero tensor, with no memory to share", "clone()"),
+    ):
+        if blocked:
+            raise RuntimeError(
+                f"Can't call numpy() on Tensor that {what}. Use tensor.{remedy}.numpy() instead."
+            )
+    return _shared_array(self)
+
+
+def item(self: Tensor) -> Any:
+    """The one element, as a Python number."""
+    spec, storage = self._spec, self._storage
+    if spec.numel != 1:
+        raise RuntimeError(f"a Tensor with {spec.numel} elements cannot be converted to Scalar")
+    is_plain = type(storage) is np.ndarray and not spec.flags & (CONJ | NEG)
+    if is_plain and storage.dtype is spec.dtype.numpy and spec.dtype is not bfloat16:
+        return storage.item(self._offset)
+    return host_values(self).item()
+
+
+def tolist(self: Tensor) -> Any:
+    """The elements, as nested lists of Python numbers."""
+    return host_values(self).tolist()
+
+
+def data_ptr(self: Tensor) -> int:
+    """The address of the first element; 0 for a tensor with no memory."""
+    if not isinstance(self._storage, np.ndarray) or not self._spec.numel:
+        return 0
+    return int(self._storage.ctypes.data) + self._offset * self._spec.dtype.itemsize
+
+
+def _unpacked(data: Any, found: set[DType], depth: int) -> Any:
+    """Nested data as NumPy can read it. The dtypes met on the way go into ``found``."""
+    if isinstance(data, TensorBase):
+        found.add(data._spec.dtype)
+        return host_values(data)  # type: ignore[arg-type]
+    if isinstance(data, (np.ndarray, np.generic)):
+        found.add(_dtype_of(data))
+        return data
+    if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):
+        if depth >= layout.MAX_DIMS:
+            raise ValueError(f"too many dimensions: a tensor has at most {layout.MAX_DIMS}")
+        kinds = set(map(type, data))
+        if not kinds <= OF_NUMBER.keys():
+            return [_unpacked(each, found, depth + 1) for each in data]
+        found.update(dtypes.default_of_kind(OF_NUMBER[kind].kind) for kind in kinds)
+        return data
+    if (number := as_operand(data)) is not None:
+        found.add(dtypes.default_of_kind(OF_NUMBER[type(number)].kind))
+        return number
+    if hasattr(data, "__array__"):
+        return _unpacked(np.asarray(data), found, depth)
+    error = TypeError if isinstance(data, (str, bytes)) else RuntimeError
+    raise error(
+        f"Could not infer dtype of {type(data).__name__}: expected numbers, arrays or tensors"
+    )
+
+
+def from_data(data: Any, dtype: DType | None) -> Tensor:
+    """A new CPU tensor from numbers, arrays and tensors, nested in any sequences."""
+    found: set[DType] = set()
+    values = _unpacked(data, found, 0)
+    if dtype is None:
+        dtype = found.pop() if found else dtypes.get_default_dtype()
+        for each in found:
+            dtype = promote_types(dtype, each)
+    try:
+        with np.errstate(all="ignore"):
+            array = np.array(values, float32.numpy if dtype is bfloat16 else dtype.numpy, order="C")
+    except OverflowError as error:
+        raise RuntimeError(
+            f"value cannot be converted to type {dtype} without overflow: {error}"
+        ) from None
+    tensor = from_numpy(array)
+    return convert(tensor, tensor._spec.fresh(dtype)) if dtype is bfloat16 else tensor
+
+
+def is_nonzero(input: Tensor) -> bool:
+    """The truth of a tensor with one element."""
+    check_tensor(input, "is_nonzero")
+    if input._spec.numel != 1:
+        amount = "more than one value" if input._spec.numel else "no values"
+        raise RuntimeError(
+            f"Boolean value of Tensor with {amount} is ambiguous (shape {list(input._spec.shape)}): "
+            "use .any() or .all()"
+        )
+    return bool(item(input))

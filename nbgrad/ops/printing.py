@@ -1,0 +1,5 @@
+def tensor_repr(tensor):
+    return f"tensor({tensor.tolist()})"
+
+
+def set_printoptions(): ...

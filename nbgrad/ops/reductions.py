@@ -1,0 +1,157 @@
+"""Reductions and scans. ``dim`` is one dimension or several, and by default all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbgrad.core import layout
+from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.out import deliver
+from nbgrad.primitives import piecewise, reductions, scans
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def _total(primitive: Callable[..., Tensor], name: str, doc: str) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        dtype: Any = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        if out is None:
+            return primitive(input, dim, keepdim, dtype)
+        return deliver(
+            name, primitive(input, dim, keepdim, dtype or getattr(out, "dtype", None)), out
+        )
+
+    function.__name__, function.__doc__ = name, doc
+    return function
+
+
+sum = _total(
+    reductions.sum, "sum", "The sum of the elements. Integers and booleans add up as int64."
+)
+mean = _total(reductions.mean, "mean", "The mean of floating-point or complex elements.")
+prod = _total(reductions.prod, "prod", "The product of the elements.")
+
+
+def amax(
+    input: Tensor, dim: Any = (), keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The largest element, or NaN if there is one. Ties share the gradient."""
+    return deliver("amax", reductions.amax(input, dim, keepdim), out)
+
+
+def amin(
+    input: Tensor, dim: Any = (), keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The smallest element, or NaN if there is one. Ties share the gradient."""
+    return deliver("amin", reductions.amin(input, dim, keepdim), out)
+
+
+def _logical(primitive: Callable[..., Tensor], name: str, doc: str) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor, dim: Any = None, keepdim: bool = False, *, out: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(dim, (tuple, list)) and not dim:  # unlike for sums, this means no dimension
+            check_tensor(input, name)
+            input, dim, keepdim = input.unsqueeze(0), 0, False
+        return deliver(name, primitive(input, dim, keepdim), out, casts=True)
+
+    function.__name__, function.__doc__ = name, doc
+    return function
+
+
+all = _logical(reductions.all_true, "all", "Whether every element is non-zero.")
+any = _logical(reductions.any_true, "any", "Whether some element is non-zero.")
+
+
+def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
+    """The number of non-zero elements."""
+    return reductions.count_nonzero(input, dim, False)
+
+
+def _position_of(
+    extreme: Callable[..., Tensor], input: Tensor, dim: int | None, keepdim: bool
+) -> Tensor:
+    if dim is not None and type(dim) is not int:
+        dim = layout.as_int(dim, "dim")
+    if dim is None and isinstance(input, TensorBase) and not input._spec.numel:
+        raise IndexError("Expected reduction dim to be specified for input.numel() == 0.")
+    found = extreme(input.detach() if getattr(input, "requires_grad", False) else input, dim, True)
+    return reductions.first_extreme.call((input, found), dim, keepdim)
+
+
+def argmax(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The index of the first largest element, or of the first NaN."""
+    return deliver("argmax", _position_of(reductions.amax, input, dim, keepdim), out)
+
+
+def argmin(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """The index of the first smallest element, or of the first NaN."""
+    return deliver("argmin", _position_of(reductions.amin, input, dim, keepdim), out)
+
+
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _extreme(
+    reduction: Callable[..., Tensor], pairwise: Any, name: str, doc: str
+) -> Callable[..., Any]:
+    def function(
+        input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None
+    ) -> Any:
+        if other is not None or isinstance(dim, TensorBase):
+            return pairwise(input, dim if other is None else other, out=out)
+        if dim is None:
+            return deliver(name, reduction(input, None, keepdim), out)
+        indices = _position_of(reduction, input, dim, True)
+        found = input.gather(dim, indices), indices
+        results = found if keepdim else [each.squeeze(dim) for each in found]
+        if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
+            raise TypeError(f"{name}(): with a dim, out must be a pair of tensors")
+        return Extremes(
+            *(deliver(name, each, to) for each, to in zip(results, out or (None, None)))
+        )
+
+    function.__name__ = name
+    function.__doc__ = (
+        f"The {doc} element; along ``dim``, values and indices; or of two tensors, by element."
+    )
+    return function
+
+
+max = _extreme(reductions.amax, piecewise.maximum, "max", "largest")
+min = _extreme(reductions.amin, piecewise.minimum, "min", "smallest")
+
+
+def _running(
+    primitive: Callable[..., Tensor], name: str, doc: str
+) -> tuple[Callable[..., Tensor], ...]:
+    def function(
+        input: Tensor, dim: int, *, dtype: Any = None, out: Tensor | None = None
+    ) -> Tensor:
+        return deliver(name, primitive(input, dim, dtype or getattr(out, "dtype", None)), out)
+
+    def in_place(self: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+        if dtype not in (None, self.dtype):
+            raise RuntimeError(f"{name}_(): dtype {dtype} must be the tensor's own, {self.dtype}")
+        return self.copy_(primitive(self.clone(), dim, self.dtype))
+
+    function.__name__, in_place.__name__, function.__doc__ = name, f"{name}_", doc
+    return function, in_place
+
+
+cumsum, cumsum_ = _running(scans.cumsum, "cumsum", "The running sum along ``dim``.")
+cumprod, cumprod_ = _running(scans.cumprod, "cumprod", "The running product along ``dim``.")

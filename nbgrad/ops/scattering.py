@@ -1,0 +1,226 @@
+"""Gathers and scatters along one dimension, and selection by mask."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core import layout
+from nbgrad.core.dtypes import bool_, int32, int64
+from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.families.indexed import Style
+from nbgrad.graph.out import deliver
+from nbgrad.ops.joining import stack
+from nbgrad.ops.scalars import as_fill_value
+from nbgrad.ops.views import broadcast_tensors
+from nbgrad.primitives import indexed
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+_REDUCTIONS = {None: None, "add": operator.add, "multiply": operator.mul}
+
+
+def _with_a_dim(tensor: Tensor) -> Tensor:
+    return tensor if tensor._spec.ndim else tensor.view(1)
+
+
+def _prepare(name: str, input: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int, Tensor]:
+    check_tensor(input, name)
+    check_tensor(index, name, "index")
+    if index._spec.dtype not in (int64, int32):
+        if index._spec.numel:
+            raise RuntimeError(
+                f"{name}(): Expected dtype int32 or int64 for index, but got {index.dtype}"
+            )
+        index = index.to(int64)
+    return _with_a_dim(input), layout.wrap_dim(dim, input._spec.ndim), _with_a_dim(index)
+
+
+def _check_vector(name: str, index: Tensor) -> None:
+    if index._spec.ndim > 1:
+        raise IndexError(
+            f"{name}(): Index is supposed to be a vector, but has shape {list(index.shape)}"
+        )
+
+
+def _check_within(name: str, index: Tensor, other: Tensor, role: str, free_dim: int | None) -> None:
+    inner, outer = index._spec.shape, other._spec.shape
+    if len(inner) != len(outer) or any(
+        a > b for d, (a, b) in enumerate(zip(inner, outer)) if d != free_dim
+    ):
+        apart = "" if free_dim is None else f" apart from dimension {free_dim}"
+        raise RuntimeError(
+            f"{name}(): Expected index {list(inner)} to have as many dimensions as {role} "
+            f"{list(outer)}, and to be no larger{apart}"
+        )
+
+
+def _check_same_dtype(name: str, table: Tensor, source: Tensor) -> None:
+    if source._spec.dtype is not table._spec.dtype:
+        raise RuntimeError(
+            f"{name}(): Expected self.dtype to be equal to src.dtype, but got {table.dtype} and {source.dtype}"
+        )
+
+
+def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The slices along ``dim`` that a vector of indices lists."""
+    table, dim, picks = _prepare("index_select", input, dim, index)
+    _check_vector("index_select", picks)
+    result = indexed.gather.call((table, picks), Style.SELECT, (dim,))
+    return deliver(
+        "index_select", result if input._spec.ndim else result.view(()), out, (input, index)
+    )
+
+
+def gather(
+    input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, out: Tensor | None = None
+) -> Tensor:
+    """For each element of ``index``, the element of ``input`` at that place along ``dim``."""
+    if sparse_grad:
+        raise NotImplementedError("gather(): sparse gradients are not supported")
+    table, dim, picks = _prepare("gather", input, dim, index)
+    if not picks._spec.numel:
+        return deliver("gather", table.reshape(-1)[:0].clone().view(index.shape), out)
+    _check_within("gather", picks, table, "self", dim)
+    result = indexed.gather.call((table, picks), Style.ALONG, (dim,))
+    return deliver("gather", result if index._spec.ndim else result.view(()), out, (input, index))
+
+
+def _run(
+    input: Tensor, operands: tuple[Any, ...], parameters: tuple[Any, ...], in_place: bool
+) -> Tensor:
+    if in_place:
+        indexed.scatter_into.call((operands[0], *operands), *parameters)
+        return input
+    result = indexed.scatter.call(operands, *parameters)
+    return result if input._spec.ndim else result.view(())
+
+
+def _index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any, in_place: bool
+) -> Tensor:
+    table, dim, picks = _prepare("index_add", input, dim, index)
+    check_tensor(source, "index_add", "source")
+    _check_vector("index_add", picks)
+    _check_same_dtype("index_add", table, source)
+    source, wanted = _with_a_dim(source), layout.replaced(table._spec.shape, dim, picks._spec.numel)
+    if source._spec.shape != wanted:
+        raise RuntimeError(
+            f"index_add(): source must have shape {list(wanted)}, that of self with a slice per index, "
+            f"but got {list(source.shape)}"
+        )
+    if type(alpha) is not int or alpha != 1:
+        source = source * source.new_full((), alpha)
+    return _run(input, (table, source, picks), (Style.SELECT, (dim,), operator.add), in_place)
+
+
+def index_add(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    source: Tensor,
+    *,
+    alpha: Any = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A copy with ``alpha`` times each slice of ``source`` added to the slice that ``index`` names."""
+    return deliver(
+        "index_add", _index_add(input, dim, index, source, alpha, False), out, (index, source)
+    )
+
+
+def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    return _index_add(self, dim, index, source, alpha, True)
+
+
+def _scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None, in_place: bool
+) -> Tensor:
+    table, dim, picks = _prepare("scatter", input, dim, index)
+    if (src is None) == (value is None):
+        raise TypeError("scatter() needs either src or value")
+    if reduce not in _REDUCTIONS:
+        raise RuntimeError(f"reduce argument must be either add or multiply, but got {reduce!r}")
+    if isinstance(src, TensorBase):
+        source = _with_a_dim(src)  # type: ignore[arg-type]
+        _check_same_dtype("scatter", table, source)
+    else:
+        source = as_fill_value(value if src is None else src, table._spec.dtype, "scatter")
+    if not picks._spec.numel:
+        picks = picks.view([0] * table.ndim)
+        source = source.reshape(-1)[:0].view(picks.shape) if isinstance(src, TensorBase) else source
+    _check_within("scatter", picks, table, "self", dim)
+    if isinstance(src, TensorBase) and source._spec.shape != picks._spec.shape:
+        _check_within("scatter", picks, source, "src", None)
+        source = source[tuple(slice(size) for size in picks.shape)]
+    return _run(input, (table, source, picks), (Style.ALONG, (dim,), _REDUCTIONS[reduce]), in_place)
+
+
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Any = None,
+    *,
+    value: Any = None,
+    reduce: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """A copy with each element of ``src``, or one number, put where ``index`` says along ``dim``."""
+    return deliver(
+        "scatter", _scatter(input, dim, index, src, value, reduce, False), out, (index, src)
+    )
+
+
+def scatter_(
+    self: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Any = None,
+    *,
+    value: Any = None,
+    reduce: str | None = None,
+) -> Tensor:
+    return _scatter(self, dim, index, src, value, reduce, True)
+
+
+def scatter_add(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    """`scatter` that adds, so that repeated indices all count."""
+    check_tensor(src, "scatter_add", "src")
+    return scatter(input, dim, index, src, reduce="add", out=out)
+
+
+def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    check_tensor(src, "scatter_add_", "src")
+    return scatter_(self, dim, index, src, reduce="add")
+
+
+def nonzero(input: Tensor, *, as_tuple: bool = False, out: Tensor | None = None) -> Any:
+    """The indices of the non-zero elements: a row for each, or with ``as_tuple`` a vector per dimension."""
+    check_tensor(input, "nonzero")
+    if as_tuple and out is not None:
+        raise TypeError("nonzero does not support the out kwarg when as_tuple is True")
+    mask = input.to(bool_).reshape(-1)
+    count = mask.count_nonzero().item()
+    rest, coordinates = indexed.true_positions(mask, count)[:count], []
+    for size in input._spec.shape[:0:-1]:
+        outer = rest // (size or 1)
+        coordinates.append(rest.sub(outer, alpha=size))
+        rest = outer
+    coordinates = [rest, *coordinates[::-1]]
+    if as_tuple:
+        return tuple(coordinates)
+    return deliver(
+        "nonzero", stack(coordinates, 1) if input.ndim else rest.new_empty(count, 0), out
+    )
+
+
+def masked_select(input: Tensor, mask: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """A vector of the elements where ``mask``, broadcast with ``input``, is true."""
+    values, chosen = broadcast_tensors(input, mask)
+    if mask.dtype is not bool_:
+        raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}")
+    return deliver("masked_select", values[chosen], out, (input, mask))

@@ -1,0 +1,1 @@
+"""The operators that have kernels and derivative rules of their own."""

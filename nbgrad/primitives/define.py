@@ -1,0 +1,163 @@
+"""The `pointwise` decorator, which turns scalar mathematics into a public function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from nbgrad.core.spec import Key, Spec
+from nbgrad.graph.dispatch import Primitive
+from nbgrad.graph.families.maps import ALL, REAL, Map, Pointwise, Promotion
+from nbgrad.graph.mutation import Writes
+from nbgrad.graph.out import compute_into
+from nbgrad.graph.plans import as_operand
+from nbgrad.kernels import complex_math
+from nbgrad.kernels.expr import Expr, call
+from nbgrad.kernels.values import Complex, cast
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+__all__ = ["ALL", "INT_TO_FLOAT", "REAL", "TO_BOOL", "TO_REAL", "Operator", "math", "pointwise"]
+
+INT_TO_FLOAT, TO_BOOL, TO_REAL = Promotion.INT_TO_FLOAT, Promotion.TO_BOOL, Promotion.TO_REAL
+
+
+class Operator(Protocol):
+    """A function of tensors, which inside a body or a rule is a function of their elements."""
+
+    __name__: str
+    in_place: Callable[..., Tensor]  # writes to its first operand
+    primitive: Primitive
+    writes: Writes
+
+    def __call__(self, *operands: Any, **out: Any) -> Any: ...
+
+
+def math(name: str, *values: Any) -> Any:
+    """A function of C's math library, on real or complex elements."""
+    if isinstance(values[0], Complex):
+        return complex_math.FUNCTIONS[name](*values)
+    return call(name, *values)
+
+
+def _inline(definition: Pointwise, operands: Sequence[Any]) -> Any:
+    """The body on elements, of which some may be literals."""
+    promoted = [name not in definition.exact for name in definition.operands]
+    values = [o for o, votes in zip(operands, promoted) if votes and isinstance(o, (Expr, Complex))]
+    dtype = max((value.dtype for value in values), key=lambda dtype: dtype.kind)
+    return definition.body(
+        *(cast(o, dtype) if votes else o for o, votes in zip(operands, promoted))
+    )
+
+
+def pointwise(
+    *,
+    numbers: Sequence[str] = (),
+    name: str | None = None,
+    may_repeat: bool = False,
+    **options: Any,
+) -> Callable[[Callable[..., Any]], Operator]:
+    """Define an elementwise operator. `Pointwise` describes the options.
+
+    ``numbers`` names the operands that may be Python numbers. Factors always may. With
+    ``may_repeat``, the in-place form accepts a tensor whose elements share memory.
+    """
+
+    def decorate(body: Callable[..., Any]) -> Operator:
+        definition = Pointwise(body, name or body.__name__.strip("_"), **options)
+
+        def instantiate(keys: tuple[Key, ...], *result: Spec) -> Map:
+            if len(keys) != len(definition.operands):
+                raise TypeError(f"{definition.name}() takes {len(definition.operands)} operands")
+            for position, (operand, key) in enumerate(zip(definition.operands, keys), 1):
+                if not isinstance(key, Spec) and operand not in (*numbers, *definition.factors):
+                    raise TypeError(
+                        f"{definition.name}(): the argument at position {position} must be Tensor, "
+                        f"not {key.__name__}"
+                    )
+            return Map(keys, *result, definition=definition)
+
+        primitive = Primitive(definition.name, instantiate)
+        writes = Writes(primitive, may_repeat=may_repeat)
+
+        def slowly(operands: Sequence[Any], out: Any) -> Any:
+            if out is not None:
+                return compute_into(writes, out, operands)
+            if any(isinstance(operand, (Expr, Complex)) for operand in operands):
+                return _inline(definition, operands)
+            return primitive.miss(operands)
+
+        build = {1: _unary, 2: _binary}.get(len(definition.operands), _general)
+        function, in_place = build(primitive.table.get, slowly, writes)
+        for each, suffix in ((function, ""), (in_place, "_")):
+            each.__name__ = each.__qualname__ = body.__name__ + suffix
+            each.__module__ = body.__module__
+        function.__doc__, in_place.__doc__ = body.__doc__, f"`{body.__name__}`, in place."
+        function.in_place, function.primitive, function.writes = in_place, primitive, writes
+        return function
+
+    return decorate
+
+
+# The functions below are spelled out per arity, as they are the whole cost of a small operator.
+
+
+def _unary(lookup: Any, slowly: Any, writes: Writes) -> tuple[Any, Any]:
+    lookup_write = writes.table.get
+
+    def function(input: Any, *, out: Tensor | None = None) -> Any:
+        plan = lookup((getattr(input, "_spec", None),))
+        return slowly((input,), out) if plan is None or out is not None else plan(input)
+
+    def in_place(self: Tensor) -> Tensor:
+        plan = lookup_write((self._spec, self._spec))
+        return writes.miss((self, self)) if plan is None else plan(self, self)
+
+    return function, in_place
+
+
+def _binary(lookup: Any, slowly: Any, writes: Writes) -> tuple[Any, Any]:
+    lookup_write = writes.table.get
+
+    def function(input: Any, other: Any, *, out: Tensor | None = None) -> Any:
+        plan = lookup((getattr(input, "_spec", type(input)), getattr(other, "_spec", type(other))))
+        return (
+            slowly((input, other), out) if plan is None or out is not None else plan(input, other)
+        )
+
+    def in_place(self: Tensor, other: Any) -> Tensor:
+        plan = lookup_write((self._spec, self._spec, getattr(other, "_spec", type(other))))
+        return writes.miss((self, self, other)) if plan is None else plan(self, self, other)
+
+    return function, in_place
+
+
+def _general(lookup: Any, slowly: Any, writes: Writes) -> tuple[Any, Any]:
+    def function(*operands: Any, out: Tensor | None = None) -> Any:
+        plan = lookup(tuple([getattr(operand, "_spec", type(operand)) for operand in operands]))
+        return slowly(operands, out) if plan is None or out is not None else plan(*operands)
+
+    def in_place(self: Tensor, *others: Any) -> Tensor:
+        return writes.call((self, self, *others))
+
+    return function, in_place
+
+
+def python_operator(operator: Operator, *, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+    """A binary operator as a method such as ``__mul__``, or reflected, ``__rmul__``."""
+    lookup, miss = operator.primitive.table.get, operator.primitive.miss
+
+    def forward(self: Tensor, other: Any) -> Any:
+        plan = lookup((self._spec, getattr(other, "_spec", type(other))))
+        if plan is None:
+            return NotImplemented if as_operand(other) is None else miss((self, other))
+        return plan(self, other)
+
+    def backward(self: Tensor, other: Any) -> Any:
+        plan = lookup((type(other), self._spec))
+        if plan is None:
+            return NotImplemented if as_operand(other) is None else miss((other, self))
+        return plan(other, self)
+
+    return backward if reflected else forward

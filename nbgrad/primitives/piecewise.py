@@ -1,0 +1,120 @@
+"""Rounding, extremes and clamps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from nbgrad.core.dtypes import FLOATING
+from nbgrad.kernels.expr import select
+from nbgrad.primitives.arithmetic import ORDERED
+from nbgrad.primitives.define import REAL, pointwise
+from nbgrad.primitives.logic import isfinite, where
+
+_rounding = pointwise(kinds=ORDERED)
+
+
+@_rounding
+def floor(x: Any) -> Any:
+    """Round each element down to a whole number."""
+    return x.floor() if x.dtype.is_floating_point else x
+
+
+@_rounding
+def ceil(x: Any) -> Any:
+    """Round each element up to a whole number."""
+    return x.ceil() if x.dtype.is_floating_point else x
+
+
+@_rounding
+def trunc(x: Any) -> Any:
+    """Round each element toward zero, to a whole number."""
+    return x.trunc() if x.dtype.is_floating_point else x
+
+
+@pointwise(name="round", kinds=ORDERED)
+def round_even(x: Any) -> Any:
+    return x.rint() if x.dtype.is_floating_point else x
+
+
+@pointwise(name="round", kinds=[FLOATING], factors=["up", "down"])
+def round_scaled(x: Any, up: Any, down: Any) -> Any:
+    """One of the two powers of ten is 1. Neither is a fraction, as that would be inexact."""
+    scaled = x * up / down
+    return select(isfinite(scaled), scaled.rint() * down / up, x)
+
+
+def _shared_if_tied(g: Any, loses: Any, ties: Any) -> Any:
+    return where(loses, 0, where(ties, g * 0.5, g))
+
+
+@pointwise(
+    kinds=REAL,
+    derivative=(
+        lambda g, x, y: _shared_if_tied(g, x < y, x == y),
+        lambda g, x, y: _shared_if_tied(g, x > y, x == y),
+    ),
+)
+def maximum(x: Any, y: Any) -> Any:
+    """The larger of each pair of elements, or NaN if either is NaN."""
+    return select(x != x, x, select(x > y, x, y))
+
+
+@pointwise(
+    kinds=REAL,
+    derivative=(
+        lambda g, x, y: _shared_if_tied(g, x > y, x == y),
+        lambda g, x, y: _shared_if_tied(g, x < y, x == y),
+    ),
+)
+def minimum(x: Any, y: Any) -> Any:
+    """The smaller of each pair of elements, or NaN if either is NaN."""
+    return select(x != x, x, select(x < y, x, y))
+
+
+@pointwise(
+    kinds=REAL,
+    numbers=["low"],
+    derivative=(lambda g, x, low: where(x >= low, g, 0), lambda g, x, low: where(x < low, g, 0)),
+)
+def clamp_min(x: Any, low: Any) -> Any:
+    return maximum(low, x)
+
+
+@pointwise(
+    kinds=REAL,
+    numbers=["high"],
+    derivative=(
+        lambda g, x, high: where(x <= high, g, 0),
+        lambda g, x, high: where(x > high, g, 0),
+    ),
+)
+def clamp_max(x: Any, high: Any) -> Any:
+    return minimum(high, x)
+
+
+@pointwise(
+    kinds=REAL,
+    numbers=["low", "high"],
+    derivative=(
+        lambda g, x, low, high: where((x >= low) & (x <= high), g, 0),
+        lambda g, x, low, high: where((x < low) & (low < high), g, 0),
+        lambda g, x, low, high: where((x > high) | (high < low), g, 0),
+    ),
+)
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    return clamp_max(clamp_min(x, low), high)
+
+
+@pointwise(kinds=ORDERED, derivative=[lambda g, out: where(out <= 0, 0, g)])
+def relu(x: Any) -> Any:
+    """Each element, or zero if it is negative."""
+    return select(x < 0, 0, x)
+
+
+@pointwise(
+    kinds=[FLOATING],
+    factors=["nan", "above", "below"],
+    derivative=[lambda g, x: where(isfinite(x), g, 0)],
+)
+def nan_to_num(x: Any, nan: Any, above: Any, below: Any) -> Any:
+    return select(isfinite(x), x, select(x > 0, above, select(x < 0, below, nan)))

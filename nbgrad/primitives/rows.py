@@ -1,0 +1,88 @@
+"""Operators that a back end hands to a library, a whole row or matrix at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.backends import Backend, backend_of
+from nbgrad.backends.base import Launch
+from nbgrad.core.dtypes import int64
+from nbgrad.core.spec import Spec, spec_of
+from nbgrad.graph.base import make
+from nbgrad.graph.dispatch import Primitive
+from nbgrad.graph.families.maps import copier
+from nbgrad.graph.instance import Instance
+from nbgrad.graph.modes import differentiating
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def _on_packed(source: Spec, result: Spec, run: Callable[[Backend, Any], Any]) -> Launch:
+    pack, backend = copier(source, source.form), backend_of(source.device)
+    return lambda x: make(result, run(backend, pack(x)._storage))
+
+
+class ArgsortRows(Instance):
+    """The order that sorts each row of a matrix."""
+
+    def __init__(self, keys: tuple[Any, ...]) -> None:
+        self.keys, self.result = keys, spec_of(keys[0].shape, None, int64, keys[0].device)
+
+    def launch(self) -> Launch:
+        shape = self.result.shape
+        return _on_packed(self.keys[0], self.result, lambda on, rows: on.argsort_rows(rows, *shape))
+
+
+class PolarFactor(Instance):
+    """The nearest matrix with orthonormal rows or columns, which is the nuclear norm's gradient."""
+
+    name = "PolarFactor"
+
+    def __init__(self, keys: tuple[Any, ...]) -> None:
+        self.keys, self.result = keys, keys[0].form
+
+    def launch(self) -> Launch:
+        shape = self.result.shape
+        return _on_packed(self.keys[0], self.result, lambda on, x: on.polar_factors(x, shape))
+
+    def pull(self, *arguments: Any) -> Tensor:
+        raise NotImplementedError("the second derivative of the nuclear norm is not implemented")
+
+    push = pull
+
+
+def _inner_product(a: Tensor, b: Tensor) -> Tensor:
+    return (a * b.conj()).real.sum((-2, -1))
+
+
+class NuclearNorm(Instance):
+    """The sum of the singular values over the last two dimensions."""
+
+    name = "NuclearNorm"
+
+    def __init__(self, keys: tuple[Any, ...]) -> None:
+        (source,) = self.keys = keys
+        self.result = spec_of(source.shape[:-2], None, source.dtype.to_real(), source.device)
+
+    def launch(self) -> Launch:
+        def norm(x: Tensor) -> Tensor:
+            with differentiating(False, False):
+                return _inner_product(x, polar_factor(x))
+
+        return norm
+
+    def saves(self, index: int) -> Sequence[int]:
+        return (0,)
+
+    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
+        return g[..., None, None] * polar_factor(saved[0])
+
+    def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
+        return _inner_product(tangents[0], polar_factor(operands[0]))
+
+
+argsort_rows = Primitive("argsort", ArgsortRows).on_tensor()
+polar_factor = Primitive("norm", PolarFactor).on_tensor()
+nuclear_norm = Primitive("norm", NuclearNorm).on_tensor()

@@ -1,0 +1,102 @@
+"""Running sums and products."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nbgrad.core import dtypes
+from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.graph.dispatch import Primitive
+from nbgrad.graph.families.reductions import Scan, term_in, widened
+from nbgrad.graph.instance import OUT
+from nbgrad.kernels.expr import Expr
+from nbgrad.kernels.loop import Fold, fold
+from nbgrad.kernels.values import cast
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def _shifted(x: Tensor, dim: int, first: float) -> Tensor:
+    """The elements moved one place along ``dim``, with ``first`` coming in."""
+    result = x.new_full(x.shape, first)
+    if kept := max(0, x.shape[dim] - 1):
+        result.narrow(dim, 1, kept).copy_(x.narrow(dim, 0, kept))
+    return result
+
+
+def products_before(x: Tensor) -> Tensor:
+    """Along the last dimension, the product of the elements before each."""
+    return _shifted(x, -1, 1).cumprod(-1)
+
+
+def _scanned_term(value: Any, dtype: DType) -> Any:
+    """A running total is kept in double precision, as PyTorch keeps it."""
+    wide = {FLOATING: dtypes.float64, dtypes.COMPLEX: dtypes.complex128}.get(dtype.kind, dtype)
+    return cast(term_in(value, dtype), wide)
+
+
+class Cumsum(Scan):
+    name = "Cumsum"
+    result_dtype = staticmethod(widened)
+
+    @staticmethod
+    def fold(values: list[Any], position: Expr, dtype: DType) -> Fold:
+        # With no spare precision to absorb it, regrouping could make sums of positive terms dip.
+        has_spare_precision = dtype.to_real() is not dtypes.float64
+        return fold(_scanned_term(values[0], dtype), 0, operator.add, has_spare_precision)
+
+    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
+        return g.flip(self.dim).cumsum(self.dim).flip(self.dim)
+
+    def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
+        return tangents[0].cumsum(self.dim, dtype=self.result.dtype)
+
+
+class Cumprod(Scan):
+    name = "Cumprod"
+    result_dtype = staticmethod(widened)
+
+    @staticmethod
+    def fold(values: list[Any], position: Expr, dtype: DType) -> Fold:
+        return fold(_scanned_term(values[0], dtype), 1, operator.mul, regroupable=False)
+
+    def saves(self, index: int) -> Sequence[int]:
+        return (0, OUT)
+
+    def _recurrence(self, factors: Tensor, terms: Tensor) -> Tensor:
+        """Solve ``y[i] = factors[i] * y[i - 1] + terms[i]`` by halving, in linear work.
+
+        It never divides, so it and its own derivatives are right at zeros.
+        """
+        length = terms.shape[0]
+        if length < 2:
+            return terms
+        pairs = slice(0, length - 1, 2)
+        odd = self._recurrence(
+            factors[1::2] * factors[pairs], factors[1::2] * terms[pairs] + terms[1::2]
+        )
+        result = terms.clone()
+        result[1::2] = odd
+        result[2::2] = factors[2::2] * odd[: (length - 1) // 2] + terms[2::2]
+        return result
+
+    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
+        if not self.dims:
+            return g
+        x, out, g = (each.movedim(self.dim, 0) for each in (saved[0].conj(), saved[OUT].conj(), g))
+        later = self._recurrence(_shifted(x.flip(0), 0, 0), g.flip(0)).flip(0)
+        return (later * _shifted(out, 0, 1)).movedim(0, self.dim)
+
+    def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
+        if not self.dims:
+            return tangents[0]
+        x, out, tangent = (each.movedim(self.dim, 0) for each in (operands[0], out, tangents[0]))
+        return self._recurrence(x, tangent * _shifted(out, 0, 1)).movedim(0, self.dim)
+
+
+cumsum = Primitive("cumsum", Cumsum).on_tensor()
+cumprod = Primitive("cumprod", Cumprod).on_tensor()
