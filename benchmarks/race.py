@@ -1,0 +1,203 @@
+"""Time nbgrad beside PyTorch on the same work, and check that the answers agree.
+
+    python -m benchmarks.race programs
+    python -m benchmarks.race operators --match 'exp|sum'
+    python -m benchmarks.race matmul --mean 1.0 --worst 0.8
+
+Each library runs in a process of its own, so that their thread pools do not fight, and the two
+take turns for several rounds. A ratio is PyTorch's time over nbgrad's: above 1, nbgrad is ahead.
+A wrong answer, an exception or a ratio under --mean or --worst fails the run.
+
+Peak memory is the process's high-water mark, the library's import included. Each program gets a
+fresh process. The cases of the other suites share one, so their peak covers the rows above too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import importlib
+import importlib.util
+import multiprocessing
+import re
+import resource
+import statistics
+import sys
+import timeit
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .cases import Case, matmul, operators, programs
+
+SUITES = {"operators": operators.CASES, "programs": programs.CASES, "matmul": matmul.CASES}
+OURS, PEER = "nbgrad", "torch"
+
+PROBES = 512  # elements of each result that are compared
+TOLERANCES = {"float32": 2e-3, "float64": 1e-8}  # relative to those elements' norm; others: exact
+SAMPLES, SAMPLE_SECONDS = 7, 0.02
+RETRIES = 3  # further rounds for cases under --worst, so that noise alone does not fail them
+
+
+@dataclass
+class Probe:
+    """Enough of a result to compare it with one from another process."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, tensor) -> Probe:
+        array = tensor.detach().clone().numpy()  # the clone gives a zero tensor storage
+        picks = np.random.default_rng(0).integers(array.size, size=PROBES)
+        return cls(array.shape, array.dtype.name, array.flat[picks].astype(float))
+
+    def agrees(self, reference: Probe) -> bool:
+        if (self.shape, self.dtype) != (reference.shape, reference.dtype):
+            return False
+        allowed = TOLERANCES.get(self.dtype, 0) * np.linalg.norm(reference.values)
+        return bool(np.linalg.norm(self.values - reference.values) <= allowed)
+
+
+@dataclass
+class Run:
+    """One library's measurement of one case, in seconds and megabytes."""
+
+    first: float = 0
+    steady: float = 0
+    peak: float = 0
+    probes: list[Probe] = field(default_factory=list)
+    error: str = ""
+
+    def __str__(self) -> str:
+        if self.error:
+            return "failed"
+        return f"{self.steady * 1e6:.2f} ({self.first:.2f}, {self.peak:.0f})"
+
+
+@dataclass
+class Row:
+    """Both libraries' measurements of one case."""
+
+    runs: dict[str, Run] = field(default_factory=dict)
+
+    def record(self, library: str, run: Run) -> None:
+        """Keep the first round's run, with the best time and the first error of any round."""
+        kept = self.runs.setdefault(library, run)
+        kept.steady = min(kept.steady, run.steady)
+        kept.error = kept.error or run.error
+
+    @property
+    def failure(self) -> str:
+        if errors := [f"{library}: {run.error}" for library, run in self.runs.items() if run.error]:
+            return "; ".join(errors)
+        return "" if agree(self.runs[OURS].probes, self.runs[PEER].probes) else "answers differ"
+
+    @property
+    def ratio(self) -> float:
+        return self.runs[PEER].steady / self.runs[OURS].steady
+
+
+def probe(result) -> list[Probe]:
+    return [Probe.of(t) for t in (result if isinstance(result, list | tuple) else [result])]
+
+
+def agree(ours: list[Probe], reference: list[Probe]) -> bool:
+    return len(ours) == len(reference) and all(map(Probe.agrees, ours, reference))
+
+
+def peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
+
+
+def measure(case: Case, library: str) -> Run:
+    try:
+        call = case(importlib.import_module(library))
+        timer = timeit.Timer(call, "gc.enable()", globals={"gc": gc})  # users pay for collection
+        first = timer.timeit(1)
+        number = max(1, int(SAMPLE_SECONDS / (timer.timeit(2) / 2)))
+        steady = min(timer.repeat(SAMPLES, number)) / number
+        return Run(first, steady, peak_megabytes(), probe(call()))
+    except Exception as error:
+        return Run(error=f"{type(error).__name__}: {error}".splitlines()[0][:120])
+
+
+def measure_named(suite: str, name: str, library: str) -> Run:
+    return measure(SUITES[suite][name], library)
+
+
+def run_round(suite: str, names: list[str], rows: dict[str, Row]) -> None:
+    spawn = multiprocessing.get_context("spawn")
+    for library in (OURS, PEER):
+        with ProcessPoolExecutor(1, spawn) as process:
+            for name in names:
+                try:
+                    run = process.submit(measure_named, suite, name, library).result()
+                except BrokenProcessPool:
+                    sys.exit(f"{library} crashed in {name}")
+                rows[name].record(library, run)
+
+
+def race(suite: str, names: list[str], rounds: int, worst: float) -> dict[str, Row]:
+    rows = {name: Row() for name in names}
+    groups = [[name] for name in names] if suite == "programs" else [names]
+    for group in groups * rounds:
+        run_round(suite, group, rows)
+    for _ in range(RETRIES):
+        for name, row in rows.items():
+            if not row.failure and row.ratio < worst:
+                run_round(suite, [name], rows)
+    return rows
+
+
+def report(rows: dict[str, Row], mean: float, worst: float) -> bool:
+    """Print the table, and tell whether every case passed and both floors were met."""
+    print(f"{'µs (first call s, peak MB)':30} {OURS:>24} {PEER:>24} {'ratio':>7}")
+    for name, row in rows.items():
+        verdict = row.failure or f"{row.ratio:7.2f}"
+        print(f"{name:30} {row.runs[OURS]!s:>24} {row.runs[PEER]!s:>24} {verdict}")
+    ratios = {name: row.ratio for name, row in rows.items() if not row.failure}
+    failed = len(rows) - len(ratios)
+    if not ratios:
+        print("every case failed")
+        return False
+    average, slowest = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+    print(
+        f"geometric mean {average:.2f}x, worst {ratios[slowest]:.2f}x ({slowest}), "
+        f"{failed} of {len(rows)} failed"
+    )
+    return not failed and average >= mean and ratios[slowest] >= worst
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.race",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--match", default="", help="only cases that this pattern finds")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each library (3)")
+    parser.add_argument("--mean", type=float, default=0, help="geometric mean ratio to require")
+    parser.add_argument("--worst", type=float, default=0, help="lowest ratio to require")
+    args = parser.parse_args(argv)
+    try:
+        names = [name for name in SUITES[args.suite] if re.search(args.match, name)]
+    except re.error as error:
+        parser.error(f"--match is not a regular expression: {error}")
+    if not names:
+        parser.error(f"no case of {args.suite} matches {args.match!r}")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if importlib.util.find_spec(PEER) is None:
+        parser.error("PyTorch is not installed: pip install torch")
+    rows = race(args.suite, names, args.rounds, args.worst)
+    return 0 if report(rows, args.mean, args.worst) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
