@@ -110,7 +110,7 @@ class Tensor(TensorBase):
 
     T = property(views.reversed_dims)
     mT = property(views.matrix_transpose)
-    H = property(lambda self: views.t(self).conj())
+    H = property(lambda self: views.conj(views.t(self)))
     mH = property(views.adjoint)
     real = property(views.real, lambda self, value: self.real.copy_(value))
     imag = property(views.imag, lambda self, value: self.imag.copy_(value))

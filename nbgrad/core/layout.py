@@ -10,7 +10,8 @@ from typing import Any
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
 
-MAX_DIMS = 64
+MAX_DIMS = 256
+MAX_REDUCED_DIMS = 64  # PyTorch's limit for reductions, and NumPy's for everything
 MAX_EXTENT = 2**63 - 1
 
 

@@ -51,6 +51,12 @@ class TensorBase(Array):
         return make(self._spec, storage)
 
 
+# For isinstance in the layers above. Every TensorBase is a Tensor, which mypy cannot know.
+if TYPE_CHECKING:
+    AnyTensor = Tensor
+else:
+    AnyTensor = TensorBase
+
 _new = object.__new__
 _tensor_class: Any = None
 

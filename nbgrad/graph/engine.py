@@ -140,8 +140,8 @@ class BackwardPass:
 
     def _pull(self, node: Node, g: Any) -> None:
         consumes = type(node) is CopySlices
-        if consumes:
-            g = self._buffer(node, g, node.region.holder)  # type: ignore[attr-defined]
+        if type(node) is CopySlices:
+            g = self._buffer(node, g, node.region.holder)
         elif node.rule is None and type(g) is not Slots:
             self.exposed.add(id(g._storage))
         for parent, edge, gradient in zip(node.parents, node.edges(), node.pull(g, self.unwanted)):

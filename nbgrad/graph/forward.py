@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import layout
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import DUAL, GRAD, ZERO
-from nbgrad.graph.base import TensorBase, alias, tick, zero_tensor
+from nbgrad.graph.base import AnyTensor, alias, tick, zero_tensor
 from nbgrad.graph.weaklist import WeakList
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Tangents(dict[Level, "Tensor"]):
 
 
 def tangent_at(operand: Any, level: Level) -> Tensor | None:
-    tangents = operand._tangents if isinstance(operand, TensorBase) else None
+    tangents = operand._tangents if isinstance(operand, AnyTensor) else None
     return tangents.get(level) if tangents else None
 
 
@@ -44,7 +44,7 @@ def levels_of(operands: Sequence[Any]) -> list[Level]:
     """The open levels at which any operand has a tangent, outermost first."""
     found: set[Level] = set()
     for operand in operands:
-        if isinstance(operand, TensorBase) and operand._spec.flags & DUAL:
+        if isinstance(operand, AnyTensor) and operand._spec.flags & DUAL:
             found.update(operand._tangents)
             if not operand._tangents:
                 operand._spec = operand._spec.with_flags(operand._spec.flags & ~DUAL)
@@ -62,9 +62,9 @@ def set_tangent(tensor: Tensor, level: Level, tangent: Tensor) -> None:
 
 def primal_at(operand: Any, level: Level) -> Any:
     """An operand with its history, but only the tangents of the levels outside ``level``."""
-    if not isinstance(operand, TensorBase) or not operand._spec.flags & DUAL:
+    if not isinstance(operand, AnyTensor) or not operand._spec.flags & DUAL:
         return operand
-    primal = alias(operand, operand._spec.with_flags(operand._spec.flags & ~DUAL))  # type: ignore[arg-type]
+    primal = alias(operand, operand._spec.with_flags(operand._spec.flags & ~DUAL))
     primal._node = operand._node
     for outer, tangent in operand._tangents.items():
         if outer.depth < level.depth:
@@ -79,7 +79,7 @@ def is_absent(tangent: Tensor | None) -> bool:
 
 def tangent_or_zero(operand: Any, level: Level) -> Tensor | None:
     tangent = tangent_at(operand, level)
-    if tangent is None and isinstance(operand, TensorBase) and operand._spec.dtype.kind >= FLOATING:
+    if tangent is None and isinstance(operand, AnyTensor) and operand._spec.dtype.kind >= FLOATING:
         return zero_tensor(operand._spec)
     return tangent
 

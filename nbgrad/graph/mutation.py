@@ -14,7 +14,7 @@ from nbgrad.core import layout
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.promotion import can_cast
 from nbgrad.core.spec import DUAL, GRAD, READONLY, STALE, ZERO, Key, Spec
-from nbgrad.graph.base import TensorBase, alias, aliases_of, note_write, zero_tensor
+from nbgrad.graph.base import AnyTensor, alias, aliases_of, note_write, zero_tensor
 from nbgrad.graph.dispatch import Primitive, untracked
 from nbgrad.graph.forward import levels_of, set_tangent, tangent_at, writable_tangent
 from nbgrad.graph.instance import OUT, Instance
@@ -71,10 +71,10 @@ def refuse_overlap(target: Tensor, operands: Sequence[Any], *, may_coincide: boo
     """Raise where PyTorch does: for a dense operand that lies partly under a dense target."""
     start, stop = _bytes_covered(target)
     for operand in operands:
-        if not isinstance(operand, TensorBase) or operand._storage is not target._storage:
+        if not isinstance(operand, AnyTensor) or operand._storage is not target._storage:
             continue
         spec, written = operand._spec, target._spec
-        low, high = _bytes_covered(operand)  # type: ignore[arg-type]
+        low, high = _bytes_covered(operand)
         same = (low, high, spec.shape) == (start, stop, written.shape) and layout.same_addresses(
             spec.shape, spec.strides, written.strides
         )
@@ -144,7 +144,7 @@ def _spared(instance: Instance, target: Tensor, operands: Sequence[Any]) -> list
     needed = {
         position
         for index, operand in enumerate(operands)
-        if isinstance(operand, TensorBase) and operand._spec.flags & (GRAD | DUAL)
+        if isinstance(operand, AnyTensor) and operand._spec.flags & (GRAD | DUAL)
         for position in instance.saves(index)
     } - {OUT}
     return [

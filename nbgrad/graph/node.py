@@ -9,7 +9,7 @@ from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.spec import DUAL, GRAD, ZERO, Spec
-from nbgrad.graph.base import TensorBase, alias, tick
+from nbgrad.graph.base import AnyTensor, alias, tick
 from nbgrad.graph.hooks import Hooks
 from nbgrad.graph.instance import OUT, Instance
 from nbgrad.graph.plans import flags_of
@@ -118,7 +118,7 @@ class Node:
                 "go. Pass retain_graph=True to the first backward() or autograd.grad()."
             )
         for saved in self.saved:
-            aliases = saved._aliases if isinstance(saved, TensorBase) else None
+            aliases = saved._aliases if isinstance(saved, AnyTensor) else None
             if aliases is not None and aliases.written_at > self.sequence:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an "

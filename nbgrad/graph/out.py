@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.spec import GRAD
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, alias, check_tensor
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import (
     Writes,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def _check_untracked(name: str, out: Any, operands: Sequence[Any]) -> None:
     check_tensor(out, name, "out")
     if mode.grad_enabled and any(
-        isinstance(each, TensorBase) and refreshed(each)._spec.flags & GRAD  # type: ignore[arg-type]
+        isinstance(each, AnyTensor) and refreshed(each)._spec.flags & GRAD
         for each in (out, *operands)
     ):
         raise RuntimeError(
@@ -53,6 +53,8 @@ def deliver(
         )
     check_result_fits(wanted, given.viewed(wanted.shape, wanted.strides))
     refuse_overlap(out, apart_from, may_coincide=False)
+    if given.shape != wanted.shape:  # resizing may stretch it over an input
+        refuse_overlap(alias(out, given.viewed(wanted.shape, wanted.form.strides)), apart_from)
     if any(each is out for each in apart_from) and result._spec.numel:
         raise RuntimeError(f"{name}(): unsupported operation: out is also one of the inputs")
     if given.shape != wanted.shape:
@@ -69,7 +71,7 @@ def deliver(
 def compute_into(writes: Writes, out: Any, operands: Sequence[Any]) -> Tensor:
     """Run a pointwise primitive straight into ``out``, if that already has the right shape."""
     _check_untracked(writes.name, out, operands)
-    shapes = [each._spec.shape for each in operands if isinstance(each, TensorBase)]
+    shapes = [each._spec.shape for each in operands if isinstance(each, AnyTensor)]
     if out._spec.shape in shapes and all(
         len(shape) == 0 or shape == out._spec.shape for shape in shapes
     ):

@@ -13,7 +13,7 @@ import numpy as np
 from nbgrad.backends.base import Launch
 from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.spec import STALE, Key, Spec
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 
 PLAN_LIMIT = 20_000  # over all operators; on reaching it, the cache starts afresh
 
@@ -30,7 +30,7 @@ def clear_plans() -> None:
 
 def as_operand(value: Any) -> Any:
     """A tensor or a plain Python number; None for what cannot be an operand."""
-    if isinstance(value, TensorBase) or type(value) in OF_NUMBER:
+    if isinstance(value, AnyTensor) or type(value) in OF_NUMBER:
         return value
     if isinstance(value, np.generic):
         value = value.item()
@@ -38,7 +38,7 @@ def as_operand(value: Any) -> Any:
 
 
 def key_of(operand: Any) -> Key:
-    return operand._spec if isinstance(operand, TensorBase) else type(operand)
+    return operand._spec if isinstance(operand, AnyTensor) else type(operand)
 
 
 def flags_of(keys: Sequence[Key]) -> int:
@@ -53,8 +53,8 @@ def _frozen(parameter: Any) -> Any:
     """A parameter as a value that can be a key and will not change."""
     if isinstance(parameter, (tuple, list, range)):
         return tuple([_frozen(item) for item in parameter])
-    if isinstance(parameter, (TensorBase, np.generic, np.ndarray)):
-        return _frozen(parameter.tolist())  # type: ignore[union-attr]
+    if isinstance(parameter, (AnyTensor, np.generic, np.ndarray)):
+        return _frozen(parameter.tolist())
     return parameter
 
 
@@ -89,8 +89,8 @@ class Plans:
                 raise TypeError(
                     f"{self.name}(): expected a Tensor or a number, not {type(given).__name__}"
                 )
-            if isinstance(operand, TensorBase) and operand._spec.flags & STALE:
-                operand._refresh()  # type: ignore[attr-defined]
+            if isinstance(operand, AnyTensor) and operand._spec.flags & STALE:
+                operand._refresh()
         return self.find([key_of(operand) for operand in plain], _frozen(parameters))(*plain)
 
     def call(self, operands: Sequence[Any], *parameters: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
 from nbgrad.core.spec import Spec
-from nbgrad.graph.base import TensorBase
+from nbgrad.graph.base import AnyTensor
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -46,7 +46,7 @@ def conform(gradient: Tensor, wanted: Spec, source: str, index: int) -> Tensor:
 
 def check_replacement(new: Any, old: Spec, what: str) -> None:
     """``new`` must be a tensor of exactly the old shape, dtype and device."""
-    if not isinstance(new, TensorBase):
+    if not isinstance(new, AnyTensor):
         raise TypeError(f"{what} must be a Tensor or None, not {type(new).__name__}")
     spec = new._spec
     for aspect, given, wanted in (

@@ -12,7 +12,7 @@ from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.formats import contiguous_format, preserve_format
 from nbgrad.core.spec import CONJ, NEG, Spec
-from nbgrad.graph.base import TensorBase, alias, check_tensor
+from nbgrad.graph.base import AnyTensor, alias, check_tensor
 from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.maps import convert, duplicate
 from nbgrad.primitives.copies import transfer
@@ -61,7 +61,7 @@ def _to(spec: Spec, dtype: Any, device: Any, copy: bool, format: Any) -> Launch:
 def to(
     self: Tensor,
     *args: Any,
-    dtype: DType | None = None,
+    dtype: Any = None,
     device: Device | str | None = None,
     non_blocking: bool = False,
     copy: bool = False,
@@ -72,13 +72,13 @@ def to(
     It is the tensor itself if nothing changes. Every copy is finished on return, which satisfies
     either value of ``non_blocking``.
     """
-    flags = []
+    flags: list[bool] = []
     for arg in args:
         if dtype is None and isinstance(arg, (DType, type)):
-            dtype = arg  # type: ignore[assignment]
+            dtype = arg
         elif device is None and isinstance(arg, (str, Device)):
             device = arg
-        elif dtype is None and device is None and isinstance(arg, TensorBase):
+        elif dtype is None and device is None and isinstance(arg, AnyTensor):
             dtype, device = arg._spec.dtype, arg._spec.device
         elif type(arg) is bool and len(flags) < 2:
             flags.append(arg)

@@ -14,7 +14,7 @@ from nbgrad.core.dtypes import INTEGER, OF_NUMBER
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import MAX_EXTENT, as_int, as_ints
 from nbgrad.core.spec import Spec, spec_of
-from nbgrad.graph.base import TensorBase, allocate, check_tensor, zero_tensor
+from nbgrad.graph.base import AnyTensor, allocate, check_tensor, zero_tensor
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.out import deliver
 from nbgrad.ops import host
@@ -171,8 +171,8 @@ def tensor(
             [3.0000, 4.5000]])
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
-    if isinstance(data, TensorBase):
-        made = data.detach().to(device, dtype, copy=True)  # type: ignore[attr-defined]
+    if isinstance(data, AnyTensor):
+        made = data.detach().to(device, dtype, copy=True)
     else:
         made = host.from_data(data, dtype).to(resolve_device(device))
     return finish(lambda spec: made, made._spec, requires_grad=requires_grad, pin_memory=pin_memory)
@@ -192,8 +192,8 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
             data = host.from_numpy(data)
         except ValueError:  # a layout that cannot be shared, but can be copied
             data = host.from_data(data, None)
-    if isinstance(data, TensorBase):
-        return data.to(device, dtype)  # type: ignore[attr-defined]
+    if isinstance(data, AnyTensor):
+        return data.to(device, dtype)
     return tensor(data, dtype=dtype, device=device)
 
 
@@ -248,7 +248,7 @@ def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Any) ->
 def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
     """``steps`` evenly spaced numbers from ``start`` to ``end``, both included."""
     for bound in (start, end):
-        if isinstance(bound, TensorBase) and bound._spec.ndim:
+        if isinstance(bound, AnyTensor) and bound._spec.ndim:
             raise RuntimeError(
                 f"linspace only supports 0-dimensional start and end tensors, got {list(bound._spec.shape)}"
             )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import GRAD, STALE
-from nbgrad.graph.base import TensorBase, ordinary
+from nbgrad.graph.base import AnyTensor, ordinary
 from nbgrad.graph.engine import BackwardPass
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.hooks import RemovableHandle
@@ -121,12 +121,12 @@ def retains_grad(self: Tensor) -> bool:
 def as_tensors(given: Any, what: str, *, optional: bool = False) -> tuple[Any, ...]:
     tensors = (
         (given,)
-        if isinstance(given, TensorBase) or not isinstance(given, Iterable)
+        if isinstance(given, AnyTensor) or not isinstance(given, Iterable)
         else tuple(given)
     )
     for tensor in tensors:
-        if isinstance(tensor, TensorBase):
-            refreshed(tensor)  # type: ignore[arg-type]
+        if isinstance(tensor, AnyTensor):
+            refreshed(tensor)
         elif tensor is not None or not optional:
             raise TypeError(f"{what} must be tensors, but got {type(tensor).__name__}")
     return tensors

@@ -14,7 +14,7 @@ from nbgrad.core.dtypes import FROM_NUMPY, OF_NUMBER, bfloat16, float32
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import promote_types
 from nbgrad.core.spec import CONJ, GRAD, NEG, READONLY, ZERO, spec_of
-from nbgrad.graph.base import TensorBase, alias, check_tensor, make
+from nbgrad.graph.base import AnyTensor, alias, check_tensor, make
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
@@ -133,15 +133,15 @@ def data_ptr(self: Tensor) -> int:
 
 def _unpacked(data: Any, found: set[DType], depth: int) -> Any:
     """Nested data as NumPy can read it. The dtypes met on the way go into ``found``."""
-    if isinstance(data, TensorBase):
+    if isinstance(data, AnyTensor):
         found.add(data._spec.dtype)
-        return host_values(data)  # type: ignore[arg-type]
+        return host_values(data)
     if isinstance(data, (np.ndarray, np.generic)):
         found.add(_dtype_of(data))
         return data
     if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):
-        if depth >= layout.MAX_DIMS:
-            raise ValueError(f"too many dimensions: a tensor has at most {layout.MAX_DIMS}")
+        if depth >= layout.MAX_REDUCED_DIMS:
+            raise ValueError(f"too many dimensions: nested data has at most {layout.MAX_REDUCED_DIMS}")
         kinds = set(map(type, data))
         if not kinds <= OF_NUMBER.keys():
             return [_unpacked(each, found, depth + 1) for each in data]

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import INTEGER, bool_, int32, int64, uint8
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.families.indexed import Style
 from nbgrad.ops import host
 from nbgrad.ops.scalars import as_fill_value
@@ -26,14 +26,16 @@ _find_view = views.index.table.get
 
 def _basic_view(tensor: Tensor, items: tuple[Any, ...]) -> Tensor | None:
     """The view for a key of plain ints, slices, None and Ellipsis; None for any other key."""
-    key, pattern, integers = [tensor._spec], [], []
+    key: list[Any] = [tensor._spec]
+    pattern: list[Any] = []
+    integers = []
     for item in items:
         kind = type(item)
         if kind is slice:
             pattern.append((item.start, item.stop, item.step))
         elif kind is int:
-            key.append(int)  # type: ignore[arg-type]
-            pattern.append(SELECT)  # type: ignore[arg-type]
+            key.append(int)
+            pattern.append(SELECT)
             integers.append(item)
         elif item is None or item is ...:
             pattern.append(item)
@@ -52,7 +54,7 @@ def _as_items(key: Any) -> tuple[Any, ...]:
     if isinstance(key, tuple):
         return key
     # As in PyTorch, a short list that holds more than numbers is a tuple in disguise.
-    nested = (TensorBase, list, tuple, slice, np.ndarray, type(None), type(...))
+    nested = (AnyTensor, list, tuple, slice, np.ndarray, type(None), type(...))
     if isinstance(key, list) and len(key) < 32 and any(isinstance(item, nested) for item in key):
         return tuple(key)
     return (key,)
@@ -64,16 +66,16 @@ def _as_index(item: Any) -> Any:
         return item
     if isinstance(item, (list, tuple, range, np.ndarray, bool, np.bool_)):
         item = host.from_data(item, None if np.size(item) or hasattr(item, "dtype") else int64)
-    if isinstance(item, TensorBase):
+    if isinstance(item, AnyTensor):
         spec = item._spec
         if spec.dtype.kind > INTEGER:
             raise IndexError(
                 f"tensors used as indices must be integer or bool tensors, got {spec.dtype}"
             )
         if spec.dtype is bool_ or spec.dtype is uint8:
-            return item.to(bool_)  # type: ignore[attr-defined]
+            return item.to(bool_)
         if spec.ndim or spec.device is not HOST:
-            return item if spec.dtype in (int32, int64) else item.to(int64)  # type: ignore[attr-defined]
+            return item if spec.dtype in (int32, int64) else item.to(int64)
     if not hasattr(item, "__index__"):
         raise IndexError(
             "only integers, slices (`:`), ellipsis (`...`), None and integer or boolean tensors "
@@ -83,7 +85,7 @@ def _as_index(item: Any) -> Any:
 
 
 def _dims_taken(item: Any) -> int:
-    if isinstance(item, TensorBase):
+    if isinstance(item, AnyTensor):
         return item._spec.ndim if item._spec.dtype is bool_ else 1
     return item is not None and item is not ...
 
@@ -95,10 +97,10 @@ def _resolve(tensor: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Te
     basic: list[Any] = []
     advanced, dim = {}, 0
     for item in items:
-        if isinstance(item, TensorBase):
+        if isinstance(item, AnyTensor):
             taken = _dims_taken(item)
             basic += [slice(None)] * taken or [None]
-            advanced[dim] = (item if taken else item.view(1)).to(tensor._spec.device)  # type: ignore[attr-defined]
+            advanced[dim] = (item if taken else item.view(1)).to(tensor._spec.device)
             dim += taken or 1
         else:
             basic.append(item)
@@ -117,7 +119,8 @@ def _resolve(tensor: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Te
 
 
 def _integer_indices(advanced: dict[int, Tensor]) -> tuple[list[Tensor], tuple[int, ...]]:
-    indices, dims = [], []
+    indices: list[Tensor] = []
+    dims: list[int] = []
     for start, index in advanced.items():
         each = index.nonzero(as_tuple=True) if index._spec.dtype is bool_ else (index,)
         indices += each
@@ -160,13 +163,13 @@ def setitem(self: Tensor, key: Any, value: Any) -> None:
     if view is None:
         view, advanced = _resolve(self, _as_items(key))
     if not advanced:
-        if isinstance(value, TensorBase):
-            view.copy_(_without_leading_ones(value, view._spec.ndim))  # type: ignore[arg-type]
+        if isinstance(value, AnyTensor):
+            view.copy_(_without_leading_ones(value, view._spec.ndim))
         else:
             view.fill_(value)
         return
-    if isinstance(value, TensorBase) and value._spec.numel == 1:
-        value = value.reshape(()).to(view._spec.dtype)  # type: ignore[attr-defined]
+    if isinstance(value, AnyTensor) and value._spec.numel == 1:
+        value = value.reshape(()).to(view._spec.dtype)
     (dim, mask), *others = advanced.items()
     if not others and mask._spec.dtype is bool_ and not getattr(value, "ndim", 0):
         view.masked_fill_(mask.view(*mask.shape, *[1] * (view.ndim - dim - mask.ndim)), value)
@@ -178,7 +181,7 @@ def _put(
     table: Tensor, advanced: dict[int, Tensor], values: Any, accumulate: bool, in_place: bool
 ) -> Tensor:
     indices, dims = _integer_indices(advanced)
-    if not isinstance(values, TensorBase):
+    if not isinstance(values, AnyTensor):
         values = as_fill_value(values, table._spec.dtype, "index_put")
     elif values._spec.dtype is not table._spec.dtype:
         raise RuntimeError(
@@ -187,7 +190,7 @@ def _put(
         )
     else:
         picked = table._spec.ndim - len(dims) + max(index._spec.ndim for index in indices)
-        values = _without_leading_ones(values, picked)  # type: ignore[arg-type]
+        values = _without_leading_ones(values, picked)
     parameters = Style.ADVANCED, dims, operator.add if accumulate else None
     if in_place:
         return scatter_into.call((table, table, values, *indices), *parameters)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import layout
 from nbgrad.core.dtypes import int32, int64
 from nbgrad.core.layout import as_int, as_ints, wrap_dim
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.out import deliver
 from nbgrad.ops import views
 from nbgrad.ops.creation import arange, shape_argument
@@ -114,8 +114,8 @@ def repeat_interleave(
         input, dim = input.reshape(-1), 0
     dim = views.existing_dim(input, dim)
     length = input._spec.shape[dim]
-    if isinstance(repeats, TensorBase) and repeats._spec.shape not in ((), (1,)):
-        result = input.index_select(dim, _repeated_positions(repeats, length))  # type: ignore[arg-type]
+    if isinstance(repeats, AnyTensor) and repeats._spec.shape not in ((), (1,)):
+        result = input.index_select(dim, _repeated_positions(repeats, length))
     else:
         count = as_int(repeats, "repeats")
         if count < 0:

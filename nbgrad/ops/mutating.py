@@ -11,7 +11,7 @@ from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import DUAL, GRAD, TRACKING, spec_of
 from nbgrad.graph.base import (
-    TensorBase,
+    AnyTensor,
     allocate,
     check_tensor,
     make,
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 
 def copy_(self: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
     """Overwrite with ``src``, broadcast and cast. The copy is finished on return in any case."""
-    if isinstance(src, TensorBase):
+    if isinstance(src, AnyTensor):
         spec, where = src._spec, self._spec.device
         if spec.device is not where and (spec.ndim or spec.device is not HOST):
-            src = src.to(where)  # type: ignore[attr-defined]
+            src = src.to(where)
     return copies.copy.in_place(self, src)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.out import deliver
 from nbgrad.ops.creation import efficient_zeros
 from nbgrad.primitives import products
@@ -23,7 +23,7 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
 
 
 def matmul_operator(self: Tensor, other: Any) -> Tensor:
-    return _multiply(self, other) if isinstance(other, TensorBase) else NotImplemented
+    return _multiply(self, other) if isinstance(other, AnyTensor) else NotImplemented
 
 
 def _check_ranks(name: str, left: Tensor, right: Tensor, ranks: tuple[int, int]) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import dtypes
 from nbgrad.core.spec import CONJ, NEG, ZERO, Spec
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.plans import clear_plans
 from nbgrad.ops.views import existing_dim
 
@@ -46,7 +46,7 @@ is_zerotensor = _question(
 
 def is_tensor(obj: object) -> bool:
     """Whether an object is a `Tensor`."""
-    return isinstance(obj, TensorBase)
+    return isinstance(obj, AnyTensor)
 
 
 def size(self: Tensor, dim: int | None = None) -> Any:

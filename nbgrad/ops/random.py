@@ -9,7 +9,7 @@ from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import FLOATING, INTEGER, bool_, float64, int64
 from nbgrad.core.layout import as_int, as_ints
 from nbgrad.core.spec import Spec, spec_of
-from nbgrad.graph.base import TensorBase, check_tensor, zero_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor, zero_tensor
 from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed
 from nbgrad.graph.out import deliver
 from nbgrad.ops.creation import Maker, finish, finish_like, shape_argument
@@ -113,7 +113,7 @@ def _low_and_high(args: tuple[Any, ...], low: Any, high: Any, name: str) -> tupl
     bounds = [*args, *(bound for bound in (low, high) if bound is not None)]
     if len(bounds) not in (1, 2) or (low is not None and high is None):
         raise TypeError(f"{name}() takes high, or low and high")
-    return (0, *bounds)[-2:]
+    return bounds[0] if len(bounds) == 2 else 0, bounds[-1]
 
 
 def randint(
@@ -216,17 +216,17 @@ def normal(
     **options: Any,
 ) -> Tensor:
     """Normal numbers, each with its own ``mean`` and ``std`` if those are tensors. No gradient flows."""
-    tensors = [each for each in (mean, std) if isinstance(each, TensorBase)]
+    tensors = [each for each in (mean, std) if isinstance(each, AnyTensor)]
     if not tensors:
         return finish(_normal(generator, mean, std), shape_argument((), size, "normal"), **options)
     if size is not None or options.keys() - {"out"}:
         raise TypeError("normal() takes its size, dtype and device from its tensor arguments")
-    if not (_holds(std >= 0) if isinstance(std, TensorBase) else std >= 0):  # type: ignore[operator]
+    if not (_holds(std >= 0) if isinstance(std, AnyTensor) else std >= 0):
         raise RuntimeError("normal expects all elements of std >= 0.0")
     first = tensors[0]._spec
     shape = layout.broadcast_shapes(each._spec.shape for each in tensors)
     noise = _normal(generator)(spec_of(shape, None, first.dtype, first.device))
-    fixed = [each.detach() if isinstance(each, TensorBase) else each for each in (mean, std)]  # type: ignore[attr-defined]
+    fixed = [each.detach() if isinstance(each, AnyTensor) else each for each in (mean, std)]
     result = _with_zero_gradient((noise * fixed[1] + fixed[0]).to(first.dtype), tensors)
     return deliver("normal", result, options.get("out"), casts=True)
 
@@ -240,8 +240,8 @@ def _with_zero_gradient(sample: Tensor, parameters: list[Any]) -> Tensor:
 
 
 def _bernoulli(generator: Generator | None, p: Any) -> Maker:
-    if isinstance(p, TensorBase):
-        p = p.detach()  # type: ignore[attr-defined]
+    if isinstance(p, AnyTensor):
+        p = p.detach()
         if not p.is_floating_point() or not _holds((p >= 0) & (p <= 1)):
             raise RuntimeError(
                 f"bernoulli expects floating point probabilities in [0, 1] (got {p.dtype})"
@@ -250,7 +250,7 @@ def _bernoulli(generator: Generator | None, p: Any) -> Maker:
         raise RuntimeError(f"bernoulli expects p to be in [0, 1], but got p={p}")
 
     def make(spec: Spec) -> Tensor:
-        chance = p.to(spec.device).expand(spec.shape) if isinstance(p, TensorBase) else float(p)  # type: ignore[attr-defined]
+        chance = p.to(spec.device).expand(spec.shape) if isinstance(p, AnyTensor) else float(p)
         return _draw(generated.bernoulli, spec, generator, chance)
 
     return make

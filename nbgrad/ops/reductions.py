@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.core import layout
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.out import deliver
 from nbgrad.primitives import piecewise, reductions, scans
 
@@ -81,7 +81,7 @@ def _position_of(
 ) -> Tensor:
     if dim is not None and type(dim) is not int:
         dim = layout.as_int(dim, "dim")
-    if dim is None and isinstance(input, TensorBase) and not input._spec.numel:
+    if dim is None and isinstance(input, AnyTensor) and not input._spec.numel:
         raise IndexError("Expected reduction dim to be specified for input.numel() == 0.")
     found = extreme(input.detach() if getattr(input, "requires_grad", False) else input, dim, True)
     return reductions.first_extreme.call((input, found), dim, keepdim)
@@ -112,7 +112,7 @@ def _extreme(
     def function(
         input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None
     ) -> Any:
-        if other is not None or isinstance(dim, TensorBase):
+        if other is not None or isinstance(dim, AnyTensor):
             return pairwise(input, dim if other is None else other, out=out)
         if dim is None:
             return deliver(name, reduction(input, None, keepdim), out)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from nbgrad.core import dtypes
 from nbgrad.core.dtypes import BOOLEAN, INTEGER, OF_NUMBER
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.graph.base import TensorBase
+from nbgrad.graph.base import AnyTensor
 from nbgrad.graph.plans import as_operand
 
 Number: TypeAlias = bool | int | float | complex
@@ -20,8 +20,8 @@ def as_number(value: Any, what: str) -> Any:
     if type(value) in OF_NUMBER:
         return value
     number = as_operand(value)
-    if isinstance(number, TensorBase):
-        number = number.item() if number._spec.ndim == 0 else None  # type: ignore[attr-defined]
+    if isinstance(number, AnyTensor):
+        number = number.item() if number._spec.ndim == 0 else None
     if number is None:
         raise TypeError(f"{what} must be a number, not {type(value).__name__}")
     return number
@@ -63,7 +63,7 @@ def check_fits(number: Any, dtype: DType) -> None:
 
 def as_fill_value(value: Any, dtype: DType, function: str) -> Any:
     """A number that fits ``dtype``, or a 0-dim tensor."""
-    if not isinstance(value, TensorBase):
+    if not isinstance(value, AnyTensor):
         value = as_number(value, f"{function}(): the value")
         check_fits(value, dtype)
         return float(value) if type(value) is int and dtype.kind > INTEGER else value
@@ -73,5 +73,5 @@ def as_fill_value(value: Any, dtype: DType, function: str) -> Any:
             f"{list(value._spec.shape)}"
         )
     if value._spec.dtype.is_complex and not dtype.is_complex:
-        check_fits(value.item(), dtype)  # type: ignore[attr-defined]
+        check_fits(value.item(), dtype)
     return value

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
 from nbgrad.core.dtypes import bool_, int32, int64
-from nbgrad.graph.base import TensorBase, check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.families.indexed import Style
 from nbgrad.graph.out import deliver
 from nbgrad.ops.joining import stack
@@ -142,16 +142,16 @@ def _scatter(
         raise TypeError("scatter() needs either src or value")
     if reduce not in _REDUCTIONS:
         raise RuntimeError(f"reduce argument must be either add or multiply, but got {reduce!r}")
-    if isinstance(src, TensorBase):
-        source = _with_a_dim(src)  # type: ignore[arg-type]
+    if isinstance(src, AnyTensor):
+        source = _with_a_dim(src)
         _check_same_dtype("scatter", table, source)
     else:
         source = as_fill_value(value if src is None else src, table._spec.dtype, "scatter")
     if not picks._spec.numel:
         picks = picks.view([0] * table.ndim)
-        source = source.reshape(-1)[:0].view(picks.shape) if isinstance(src, TensorBase) else source
+        source = source.reshape(-1)[:0].view(picks.shape) if isinstance(src, AnyTensor) else source
     _check_within("scatter", picks, table, "self", dim)
-    if isinstance(src, TensorBase) and source._spec.shape != picks._spec.shape:
+    if isinstance(src, AnyTensor) and source._spec.shape != picks._spec.shape:
         _check_within("scatter", picks, source, "src", None)
         source = source[tuple(slice(size) for size in picks.shape)]
     return _run(input, (table, source, picks), (Style.ALONG, (dim,), _REDUCTIONS[reduce]), in_place)

@@ -7,7 +7,7 @@ from typing import Any
 from nbgrad.core import dtypes
 from nbgrad.core.devices import HOST
 from nbgrad.core.layout import Size
-from nbgrad.graph.base import TensorBase
+from nbgrad.graph.base import AnyTensor
 from nbgrad.ops import creation
 
 _PREFIXES = {
@@ -28,8 +28,8 @@ _PREFIXES = {
 
 def construct(dtype: dtypes.dtype, args: tuple[Any, ...], device: Any = None) -> Any:
     """Ints are sizes, a tensor is shared, and anything else is data."""
-    if len(args) == 1 and isinstance(args[0], TensorBase):
-        return args[0].to(device)[...]  # type: ignore[attr-defined]
+    if len(args) == 1 and isinstance(args[0], AnyTensor):
+        return args[0].to(device)[...]
     if len(args) == 1 and not isinstance(args[0], (int, Size)):
         return creation.tensor(args[0], dtype=dtype, device=device)
     return creation.empty(*args or (0,), dtype=dtype, device=device)
@@ -45,7 +45,7 @@ class TensorType:
         return construct(self.dtype, args).to(self.dtype)
 
     def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, TensorBase) and (value._spec.dtype, value._spec.device) == (
+        return isinstance(value, AnyTensor) and (value._spec.dtype, value._spec.device) == (
             self.dtype,
             HOST,
         )

@@ -9,7 +9,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.layout import as_int, as_ints, wrap_dim, wrap_dims
 from nbgrad.core.spec import CONJ, NEG, Spec, spec_of
-from nbgrad.graph.base import TensorBase, aliases_of, check_tensor, make
+from nbgrad.graph.base import AnyTensor, aliases_of, check_tensor, make
 from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.maps import duplicate
 from nbgrad.primitives import views
@@ -220,7 +220,7 @@ def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
     check_tensor(input, "narrow")
     if input._spec.ndim == 0:
         raise RuntimeError("narrow() cannot be applied to a 0-dim tensor.")
-    if isinstance(start, TensorBase) and (
+    if isinstance(start, AnyTensor) and (
         start._spec.ndim or start._spec.dtype.kind != dtypes.INTEGER
     ):
         raise RuntimeError("start must be an 0-dim integral Tensor.")

@@ -239,7 +239,7 @@ def _integer_power(base: Any, exponent: Any) -> Any:
 @pointwise(
     name="pow",
     derivative=(
-        lambda g, x, y: where(y == 0, 0, g * (y * power(x, y - 1))),
+        lambda g, x, y: where(y == 0, 0, g * (y * power(x, y - 1))),  # type: ignore[has-type]
         lambda g, x, out: g * where((x == 0) & (abs(out) <= 1), 0, out * log(x)),
     ),
     numbers=EITHER,

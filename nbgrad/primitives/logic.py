@@ -169,8 +169,8 @@ def _check_condition(common: DType, *keys: Any, position: int) -> None:
 @pointwise(
     derivative=(
         None,
-        lambda g, condition: where(condition, g, 0),
-        lambda g, condition: where(condition, 0, g),
+        lambda g, condition: where(condition, g, 0),  # type: ignore[has-type]
+        lambda g, condition: where(condition, 0, g),  # type: ignore[has-type]
     ),
     exact=["condition"],
     numbers=["x", "y"],

@@ -106,7 +106,7 @@ class Prod(Reduction):
 
 
 @pointwise(
-    derivative=[lambda g, x, extreme: at_extreme(g, x, extreme)],
+    derivative=[lambda g, x, extreme: at_extreme(g, x, extreme)],  # type: ignore[has-type]
     exact=["x", "extreme"],
     numbers=["g"],
 )

@@ -50,7 +50,7 @@ class PolarFactor(Instance):
     def pull(self, *arguments: Any) -> Tensor:
         raise NotImplementedError("the second derivative of the nuclear norm is not implemented")
 
-    push = pull
+    push: Any = pull
 
 
 def _inner_product(a: Tensor, b: Tensor) -> Tensor:

@@ -7,9 +7,8 @@ from math import inf, pi
 from math import log as ln
 from typing import Any
 
-from nbgrad.core.dtypes import FLOATING
-from nbgrad.kernels.expr import select
-from nbgrad.primitives.arithmetic import rsqrt
+from nbgrad.kernels.values import choose, parts
+from nbgrad.primitives.arithmetic import INEXACT, rsqrt
 from nbgrad.primitives.define import ALL, INT_TO_FLOAT, REAL, Operator, math, pointwise
 from nbgrad.primitives.logic import where
 
@@ -30,13 +29,13 @@ log1p = _function("log1p", "``log(1 + x)``, accurate near zero,", lambda g, x: g
 sigmoid = _function("sigmoid", "The logistic function", lambda g, out: g * ((1 - out) * out))
 erf = _function("erf", "The error function", lambda g, x: g * (2 / pi**0.5 * exp(-(x * x))), REAL)
 sin = _function("sin", "The sine", lambda g, x: g * cos(x))
-cos = _function("cos", "The cosine", lambda g, x: -g * sin(x))
+cos: Operator = _function("cos", "The cosine", lambda g, x: -g * sin(x))
 tan = _function("tan", "The tangent", lambda g, out: g * (1 + out * out))
 asin = _function("asin", "The inverse sine", lambda g, x: g * rsqrt((1 - x) * (1 + x)))
 acos = _function("acos", "The inverse cosine", lambda g, x: -g * rsqrt((1 - x) * (1 + x)))
 atan = _function("atan", "The inverse tangent", lambda g, x: g / (1 + x * x))
 sinh = _function("sinh", "The hyperbolic sine", lambda g, x: g * cosh(x))
-cosh = _function("cosh", "The hyperbolic cosine", lambda g, x: g * sinh(x))
+cosh: Operator = _function("cosh", "The hyperbolic cosine", lambda g, x: g * sinh(x))
 tanh = _function("tanh", "The hyperbolic tangent", lambda g, out: g * (1 - out * out))
 
 
@@ -59,10 +58,11 @@ def atan2(y: Any, x: Any) -> Any:
 
 
 @pointwise(
-    kinds=[FLOATING],
+    kinds=INEXACT,
     derivative=(lambda g, x, y: g * sigmoid(x - y), lambda g, x, y: g * sigmoid(y - x)),
 )
 def logaddexp(x: Any, y: Any) -> Any:
     """``log(exp(input) + exp(other))``, without overflow."""
-    gap = select(x == y, 0.0, abs(x - y))  # equal infinities would give NaN
-    return select(x > y, x, y) + log1p(exp(-gap))
+    is_larger = parts(x)[0] > parts(y)[0]
+    high, low = choose(is_larger, x, y), choose(is_larger, y, x)
+    return high + log1p(exp(choose(x == y, 0.0, low - high)))  # equal infinities would give NaN

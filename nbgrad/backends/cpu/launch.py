@@ -38,7 +38,8 @@ def capsule_pointer(capsule: object) -> int:
 
 def _word_of(cls: type, slot: str) -> int:
     """Which word of an instance holds a slot."""
-    probe, marker = object.__new__(cls), object()
+    probe: object = object.__new__(cls)
+    marker = object()
     setattr(probe, slot, marker)
     words = (ctypes.c_size_t * (cls.__basicsize__ // 8)).from_address(id(probe))
     return list(words).index(id(marker))
@@ -126,7 +127,7 @@ def bind(
     if prototype is not None:
         length, dtype = prototype._spec.span, prototype._spec.dtype.numpy
         allocator = memory.allocator(length, dtype)
-        header[t.PROTOTYPE_WORDS] = _slot_words(type(prototype))
+        header[t.PROTOTYPE_WORDS] = _slot_words(type(prototype))  # type: ignore[arg-type]
         header[t.ALLOCATOR] = id(allocator) if allocator else 0
         header[t.NEW_NDARRAY] = constructor
         header[t.RESULT_DTYPE], header[t.RESULT_LENGTH] = id(dtype), length

@@ -88,7 +88,7 @@ def _map(size: int) -> Any:
     """
     whole = np.empty(size + 64, np.uint8)
     start = -whole.ctypes.data % 64
-    return (ctypes.c_char * size).from_buffer(whole, start)
+    return (ctypes.c_char * size).from_buffer(whole.data, start)
 
 
 _pool = _Pool()

@@ -196,7 +196,7 @@ class Map(Instance):
         super().__init__(keys)
         self.definition = definition
         self.name = "".join(word.capitalize() for word in definition.name.split("_"))
-        self.common: DType = _common_dtype(definition, keys) or (result or keys[0]).dtype  # type: ignore[union-attr]
+        self.common: DType = _common_dtype(definition, keys) or Source.of(result or keys[0]).dtype
         if definition.check:
             definition.check(self.common, *keys)
         if self.common.kind not in definition.kinds:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 def reduced_dims(dim: Any, ndim: int) -> tuple[int, ...]:
     """The dimensions that a ``dim`` argument names: all of them for None or an empty list."""
+    if ndim > layout.MAX_REDUCED_DIMS:
+        raise RuntimeError(f"only tensors with up to 64 dims can be reduced, but got {ndim}")
     dims = () if dim is None else layout.wrap_dims(dim, ndim)
     return tuple(sorted(dims)) if dims and ndim else tuple(range(ndim))
 
@@ -55,7 +57,7 @@ class Folding(Instance):
 
     def _launch(self, strides: layout.Strides, scans: bool) -> Launch:
         shape, dtype = self.source.shape, self.result.dtype
-        body = _trace(type(self), tuple(map(Source.of, self.keys)), dtype)
+        body = _trace(type(self), tuple(map(Source.of, self.keys)), dtype)  # type: ignore[arg-type]
         counter = layout.strides_in_order(shape, reversed(self.dims))
         operands = [
             *(operand_over(shape, key, index) for index, key in enumerate(self.keys)),
