@@ -1,0 +1,25 @@
+"""The tensors that a module learns."""
+
+from __future__ import annotations
+
+from nbgrad._tensor import Tensor
+from nbgrad.graph.base import as_class, check_tensor
+from nbgrad.ops.creation import empty
+
+
+class Parameter(Tensor):
+    """A leaf over ``data``'s memory, which a `Module` registers when it is assigned to one.
+
+    Operators on it return plain tensors.
+    """
+
+    __slots__ = ()
+    _prints_as_tensor = True
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Parameter:
+        data = empty(0) if data is None else data
+        check_tensor(data, "Parameter", "data")
+        return as_class(data.detach(), cls).requires_grad_(requires_grad)
+
+    def __repr__(self) -> str:
+        return "Parameter containing:\n" + super().__repr__()
