@@ -1,0 +1,122 @@
+"""The benchmarks run, and the race fails when it should. Nothing here judges a speed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nbgrad
+from benchmarks import bench_autograd, bench_programs, bench_startup, race
+from benchmarks.cases import matmul, operators, programs
+
+ROOT = Path(__file__).parents[1]
+
+QUICK_CASES = {
+    **{name: case for name, case in operators.CASES.items() if name.endswith("/small")},
+    **{name: programs.CASES[name] for name in ("curve_fit", "mlp_small", "pendulum_rollout")},
+    **{
+        f"{name}/{dtype}": matmul.CASES[f"{name}/{dtype}"]
+        for name in ("square_4", "batched_3", "transposed_batched")
+        for dtype in matmul.DTYPES
+    },
+}
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *args], cwd=ROOT, capture_output=True, text=True)
+
+
+def row(ours=1.0, peer=1.0, answer=1.0, error=""):
+    result = race.Row()
+    result.record(race.OURS, race.Run(0, ours, 0, race.probe(nbgrad.tensor([answer])), error))
+    result.record(race.PEER, race.Run(0, peer, 0, race.probe(nbgrad.tensor([1.0]))))
+    return result
+
+
+@pytest.mark.parametrize("name", QUICK_CASES)
+def test_case_gives_the_same_answer_every_time(name):
+    call = QUICK_CASES[name](nbgrad)
+    assert race.agree(race.probe(call()), race.probe(call()))
+
+
+@pytest.mark.parametrize("name", QUICK_CASES)
+def test_case_agrees_with_pytorch(name):
+    torch = pytest.importorskip("torch")
+    case = QUICK_CASES[name]
+    assert race.agree(race.probe(case(nbgrad)()), race.probe(case(torch)()))
+
+
+@pytest.mark.parametrize(
+    ("suite", "params"),
+    [(bench_autograd.Overhead, (mode,)) for mode in bench_autograd.Overhead.params[0]]
+    + [(bench_programs.Training, (name, 64)) for name in bench_programs.Training.params[0]],
+)
+def test_asv_benchmark_runs(suite, params):
+    instance = suite()
+    instance.setup(*params)
+    instance.run_batch()
+
+
+def test_first_call_runs():
+    exec(bench_startup.FIRST_CALL, {"nbgrad": nbgrad})
+
+
+def test_asv_discovery_does_not_import_pytorch():
+    done = python(
+        "-c",
+        "import importlib, pkgutil, sys, benchmarks\n"
+        "for module in pkgutil.walk_packages(benchmarks.__path__, 'benchmarks.'):\n"
+        "    importlib.import_module(module.name)\n"
+        "assert 'torch' not in sys.modules",
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        np.full(4, 1.01, "float32"),
+        np.full(4, np.nan, "float32"),
+        np.ones(4, "float64"),
+        np.ones((4, 1), "float32"),
+    ],
+    ids=["values", "nan", "dtype", "shape"],
+)
+def test_wrong_answers_are_noticed(wrong):
+    assert not race.agree(race.probe(nbgrad.from_numpy(wrong)), race.probe(nbgrad.ones(4)))
+
+
+@pytest.mark.parametrize(
+    ("mean", "worst", "passes"), [(1.9, 0.4, True), (2.1, 0, False), (0, 0.6, False)]
+)
+def test_floors(mean, worst, passes, capsys):
+    assert race.report({"fast": row(peer=8), "slow": row(ours=2)}, mean, worst) is passes
+    assert "geometric mean 2.00x, worst 0.50x (slow)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", [{"answer": 2.0}, {"error": "RuntimeError"}])
+def test_one_failed_case_fails_the_race(fault):
+    assert not race.report({"good": row(), "bad": row(**fault)}, mean=0, worst=0)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        (["--match", "nothing"], "no case of operators matches"),
+        (["--match", "("], "not a regular expression"),
+        (["--rounds", "0"], "at least 1"),
+    ],
+)
+def test_bad_options_are_refused(option, message, capsys):
+    with pytest.raises(SystemExit):
+        race.main(["operators", *option])
+    assert message in capsys.readouterr().err
+
+
+def test_race_command():
+    pytest.importorskip("torch")
+    done = python("-m", "benchmarks.race", "operators", "--match", "^add/small", "--rounds", "1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "0 of 1 failed" in done.stdout
