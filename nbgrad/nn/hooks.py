@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from nbgrad.graph.hooks import HookList, RemovableHandle
 
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from nbgrad.nn.module import Module
 
 
-class Hook(NamedTuple):
+@dataclass(frozen=True)
+class Hook:
     function: Callable[..., Any]
     with_kwargs: bool
     always_call: bool = False

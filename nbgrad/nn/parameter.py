@@ -14,7 +14,6 @@ class Parameter(Tensor):
     """
 
     __slots__ = ()
-    _prints_as_tensor = True
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Parameter:
         data = empty(0) if data is None else data
