@@ -71,7 +71,12 @@ def samples(rng, shape):
     normal = rng.standard_normal(shape)
     special = rng.choice([NAN, INF, -INF, 0.0, -0.0, 1.0], shape)
     yield from (normal, np.round(normal * 30), np.round(normal * 1e4), normal * 1e-5, normal + 9)
-    yield from (np.round(normal * 1e9), special, special * 0, special + normal)
+    yield from (
+        np.round(normal * 1e9),
+        special,
+        np.where(special == 1, 0, special),
+        special + normal,
+    )
 
 
 def check_random(torch, name, shapes):
@@ -101,6 +106,7 @@ def test_dtypes_match_torch(torch, name):
         {"precision": 9, "linewidth": 33},
         {"threshold": 5, "edgeitems": 1},
         {"linewidth": 5},
+        {"threshold": 10, "edgeitems": 0},
         {"profile": "short"},
         {"profile": "full", "precision": 1},
         {"sci_mode": True},

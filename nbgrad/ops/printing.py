@@ -157,11 +157,12 @@ def _elements(tensor: Tensor, indent: int, options: _Options) -> str:
     return _Layout(values, cut, options).text(values.tolist(), indent)
 
 
-def _keywords(tensor: Tensor) -> list[str]:
+def _keywords(tensor: Tensor, options: _Options) -> list[str]:
     """What the elements do not tell."""
     keywords = [] if tensor.device is HOST else [f"device='{tensor.device}'"]
     shows_values = tensor.numel() and not tensor.is_meta
-    if not shows_values and (tensor.is_meta or tensor.ndim != 1):
+    hides_shape = not options.edgeitems if shows_values else tensor.is_meta or tensor.ndim != 1
+    if hides_shape:
         keywords.append(f"size={tuple(tensor.shape)}")
     implied = dtypes.default_of_kind(tensor.dtype.kind if shows_values else dtypes.FLOATING)
     if tensor.dtype is not implied:
@@ -178,7 +179,7 @@ def _keywords(tensor: Tensor) -> list[str]:
 def tensor_repr(tensor: Tensor) -> str:
     options, cls = _options, type(tensor)
     opening = "tensor(" if (cls.__module__, cls.__name__) in _PLAIN else f"{cls.__name__}("
-    keywords = _keywords(tensor)
+    keywords = _keywords(tensor, options)
     text = opening + _elements(tensor, len(opening), options)
     column = len(text.rpartition("\n")[2]) + 2  # PyTorch wraps the first keyword a little early
     for keyword in keywords:
