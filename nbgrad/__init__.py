@@ -7,8 +7,9 @@ Use it as ``import nbgrad as torch``.
 
 from math import e, inf, nan, pi
 
-from nbgrad import autograd, nn, optim
+from nbgrad import autograd, backends, nn, optim, testing
 from nbgrad._tensor import Tensor
+from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
     enable_grad,
     inference_mode,
@@ -17,6 +18,7 @@ from nbgrad.autograd.grad_mode import (
     no_grad,
     set_grad_enabled,
 )
+from nbgrad.backends.base import get_default_device, set_default_device
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import (
     bfloat16,
@@ -47,6 +49,7 @@ from nbgrad.core.formats import (
 )
 from nbgrad.core.layout import Size
 from nbgrad.core.promotion import can_cast, promote_types
+from nbgrad.graph import overrides as _overrides
 from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
 from nbgrad.ops.conversion import clone, detach, resolve_conj, resolve_neg
 from nbgrad.ops.creation import (
@@ -264,3 +267,11 @@ divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
 swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
 concat, concatenate, _efficientzerotensor = cat, cat, efficient_zeros
 _is_zerotensor = is_zerotensor
+
+_overrides.overridable(
+    function
+    for namespace in (globals(), vars(nn.functional))
+    for function in list(namespace.values())
+    if getattr(function, "__module__", "").startswith(("nbgrad.ops", "nbgrad.nn"))
+    and function is not is_tensor
+)

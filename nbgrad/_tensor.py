@@ -12,9 +12,10 @@ from nbgrad import pickling
 from nbgrad.core import dtypes, formats
 from nbgrad.core.devices import device as Device
 from nbgrad.core.layout import Size
-from nbgrad.graph import mutation
+from nbgrad.core.spec import BATCHED
+from nbgrad.graph import batching, mutation, overrides
 from nbgrad.graph.base import TensorBase, as_class, set_tensor_class
-from nbgrad.graph.families.maps import convert
+from nbgrad.graph.families.maps import convert, copy_beside
 from nbgrad.ops import (
     conversion,
     creation,
@@ -31,6 +32,7 @@ from nbgrad.ops import (
     reductions,
     scattering,
     statistics,
+    subclasses,
     typed,
     views,
 )
@@ -45,9 +47,13 @@ def _with_in_place(function: Operator) -> tuple[Method, Method]:
     return function, function.in_place
 
 
-def _operators(function: Operator) -> tuple[Method, Method, Method]:
+def _operators(function: Operator, name: str) -> tuple[Method, Method, Method]:
     """The methods for ``a + b``, ``1 + a`` and ``a += b``, or the like."""
-    return python_operator(function), python_operator(function, reflected=True), function.in_place
+    return (
+        python_operator(function, name),
+        python_operator(function, name, reflected=True),
+        function.in_place,
+    )
 
 
 class Tensor(TensorBase):
@@ -161,8 +167,12 @@ class Tensor(TensorBase):
         return np.asarray(self.numpy(), dtype, copy=copy)
 
     def __repr__(self) -> str:
-        return printing.tensor_repr(self)
+        with overrides.without_interception():
+            if self._spec.flags & BATCHED:
+                return f"BatchedTensor({batching.unwrap(self)!r})"
+            return printing.tensor_repr(self)
 
+    __torch_function__: Any = classmethod(subclasses.torch_function)
     __bool__ = host.is_nonzero
     __getitem__ = indexing.getitem
     __setitem__ = indexing.setitem
@@ -170,31 +180,31 @@ class Tensor(TensorBase):
     __copy__ = pickling.shallow_copy
     __deepcopy__ = pickling.deep_copy
 
-    __add__, __radd__, __iadd__ = _operators(arithmetic.add)
-    __sub__, __rsub__, __isub__ = _operators(arithmetic.sub)
-    __mul__, __rmul__, __imul__ = _operators(arithmetic.mul)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(arithmetic.true_divide)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(arithmetic.floor_divide)
-    __mod__, __rmod__, __imod__ = _operators(arithmetic.remainder)
-    __and__, __rand__, __iand__ = _operators(logic.bitwise_and)
-    __or__, __ror__, __ior__ = _operators(logic.bitwise_or)
-    __xor__, __rxor__, __ixor__ = _operators(logic.bitwise_xor)
-    __lshift__, __rlshift__, __ilshift__ = _operators(logic.bitwise_left_shift)
-    __rshift__, __rrshift__, __irshift__ = _operators(logic.bitwise_right_shift)
+    __add__, __radd__, __iadd__ = _operators(arithmetic.add, "add")
+    __sub__, __rsub__, __isub__ = _operators(arithmetic.sub, "sub")
+    __mul__, __rmul__, __imul__ = _operators(arithmetic.mul, "mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operators(arithmetic.true_divide, "truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(arithmetic.floor_divide, "floordiv")
+    __mod__, __rmod__, __imod__ = _operators(arithmetic.remainder, "mod")
+    __and__, __rand__, __iand__ = _operators(logic.bitwise_and, "and")
+    __or__, __ror__, __ior__ = _operators(logic.bitwise_or, "or")
+    __xor__, __rxor__, __ixor__ = _operators(logic.bitwise_xor, "xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators(logic.bitwise_left_shift, "lshift")
+    __rshift__, __rrshift__, __irshift__ = _operators(logic.bitwise_right_shift, "rshift")
     __pow__ = elementwise.power_operator
-    __rpow__ = python_operator(arithmetic.power, reflected=True)
+    __rpow__ = python_operator(arithmetic.power, "pow", reflected=True)
     __ipow__ = elementwise.pow_
     __matmul__ = products.matmul_operator
     __neg__, __abs__, __invert__ = arithmetic.neg, arithmetic.absolute, logic.bitwise_not
     __pos__ = elementwise.positive
-    __eq__: Any = python_operator(logic.eq)
-    __ne__: Any = python_operator(logic.ne)
-    __lt__, __le__ = python_operator(logic.lt), python_operator(logic.le)
-    __gt__, __ge__ = python_operator(logic.gt), python_operator(logic.ge)
+    __eq__: Any = python_operator(logic.eq, "eq")
+    __ne__: Any = python_operator(logic.ne, "ne")
+    __lt__, __le__ = python_operator(logic.lt, "lt"), python_operator(logic.le, "le")
+    __gt__, __ge__ = python_operator(logic.gt, "gt"), python_operator(logic.ge, "ge")
     __hash__ = object.__hash__
 
     # What the graph layer needs of operators that are defined above it.
-    _copy_as = convert
+    _copy_as, _copy_beside = convert, copy_beside
     _refresh = mutation.refresh
     _restride = restride
 
@@ -205,6 +215,7 @@ class Tensor(TensorBase):
     float, double = conversion.caster(dtypes.float32), conversion.caster(dtypes.float64)
     cfloat, cdouble = conversion.caster(dtypes.complex64), conversion.caster(dtypes.complex128)
     type = typed.type_
+    as_subclass = subclasses.as_subclass
     where = elementwise.where_method
     split = joining.split_method
     _is_zerotensor = properties.is_zerotensor
@@ -452,4 +463,19 @@ class Tensor(TensorBase):
     swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
 
 
+# A subclass is consulted about every operator, but not about what merely describes an object.
+_NOT_OPERATORS = {"as_subclass", "dim", "element_size", "storage_offset", "size", "stride"}
+_SPECIAL_OPERATORS = {"__getitem__", "__setitem__", "__pow__", "__ipow__", "__matmul__", "__pos__"}
+
 set_tensor_class(Tensor)
+overrides.overridable(
+    [
+        *(vars(Tensor)[name].fget for name in ("T", "mT", "H", "mH", "real", "imag", "data")),
+        *(
+            member
+            for name, member in vars(Tensor).items()
+            if name in _SPECIAL_OPERATORS
+            or not (name.startswith("_") or member in map(vars(Tensor).get, _NOT_OPERATORS))
+        ),
+    ]
+)

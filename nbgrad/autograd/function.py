@@ -11,8 +11,8 @@ from typing import Any
 from nbgrad._tensor import Tensor
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import Spec
-from nbgrad.graph import forward
-from nbgrad.graph.base import alias, allocate, note_write, ordinary
+from nbgrad.graph import anomaly, forward
+from nbgrad.graph.base import alias, allocate, as_class, note_write, ordinary
 from nbgrad.graph.engine import Slots
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.mutation import (
@@ -22,6 +22,7 @@ from nbgrad.graph.mutation import (
     rewrite_tangent,
 )
 from nbgrad.graph.node import Edge, Node, attach, with_history, without_history
+from nbgrad.graph.overrides import places_itself, takes_part
 
 
 class FunctionCtx:
@@ -94,7 +95,9 @@ class _Call(Node):
         self._start([inputs[index]._node for index in tracked])
         self.function, self.ctx = function, ctx
         self.input_is_tensor = [isinstance(each, Tensor) for each in inputs]
-        self.input_edges = [Edge(index, inputs[index]._spec.form) for index in tracked]
+        self.input_edges = [
+            Edge(index, inputs[index]._spec.form, places_itself(inputs[index])) for index in tracked
+        ]
         self.output_forms: list[Spec | None] = []
         self.saved_outputs: dict[int, tuple[int, weakref.ref[_Output]]] = {}
 
@@ -240,6 +243,8 @@ class Function:
         call, nodes = None, {}
         if mode.grad_enabled and any(ctx.needs_input_grad):
             call = _Call(cls, ctx, inputs)
+            if anomaly.Settings.enabled:
+                anomaly.note_origin(call)
             call.output_forms = [_form(each) for each in outputs]
             for index in live:
                 nodes[index] = _Output(call, index)
@@ -267,7 +272,9 @@ def _own(output: Any, ctx: FunctionCtx) -> Any:
     """An output as a tensor that may be given a history: never one that the caller also holds."""
     if not isinstance(output, Tensor) or _position(output, ctx._dirty) is not None:
         return output
-    return alias(output, output._spec.untracked)
+    return as_class(
+        alias(output, output._spec.untracked), type(output) if takes_part(type(output)) else Tensor
+    )
 
 
 def _push(

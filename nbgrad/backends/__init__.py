@@ -4,7 +4,7 @@ from nbgrad.backends.base import Backend, backend_of, register_backend, resolve_
 from nbgrad.backends.cpu import CpuBackend
 from nbgrad.backends.meta import MetaBackend
 
-__all__ = ["Backend", "backend_of", "register_backend", "resolve_device"]
+__all__ = ["Backend", "CpuBackend", "backend_of", "register_backend", "resolve_device"]
 
 register_backend("cpu", CpuBackend())
 register_backend("meta", MetaBackend())

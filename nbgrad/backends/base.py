@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbgrad.core.devices import HOST, device
+from nbgrad.core.devices import HOST, defaults, device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Spec
 from nbgrad.kernels.loop import Loop, Operand
@@ -106,6 +106,11 @@ _backends: dict[str, Backend] = {}
 
 
 def register_backend(device_type: str, backend: Backend) -> None:
+    """Add a type of device, which ``device=`` arguments and `Tensor.to` then accept."""
+    if not isinstance(backend, Backend):
+        raise TypeError(f"a back end must be an instance of Backend, not {backend!r}")
+    if device(device_type).index is not None:
+        raise ValueError(f"a device type has no index, but got {device_type!r}")
     if device_type in _backends:
         raise RuntimeError(f"the device type {device_type!r} already has a back end")
     _backends[device_type] = backend
@@ -123,6 +128,18 @@ def backend_of(where: device) -> Backend:
 def resolve_device(name: str | device | None) -> device:
     """The device that a ``device=`` argument means."""
     if name is None:
+        name = defaults.blocks[-1] if defaults.blocks else defaults.chosen
+    if name is HOST:
         return HOST
     requested = device(name)
     return backend_of(requested).locate(requested)
+
+
+def get_default_device() -> device:
+    """Where this thread's factories put tensors."""
+    return resolve_device(None)
+
+
+def set_default_device(device: str | device | None) -> None:
+    """Choose where this thread's factories put tensors. None restores the CPU."""
+    defaults.chosen = resolve_device(HOST if device is None else device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import threading
 from typing import Any
 
 _SPELLING = re.compile(r"([a-z_][a-z_0-9]*)(?::(0|[1-9][0-9]*))?")
@@ -49,8 +50,27 @@ class device:
         index = "" if self._index is None else f", index={self._index}"
         return f"device(type={self._type!r}{index})"
 
+    def __enter__(self) -> device:
+        """Make this the default device of the current thread, for a block."""
+        defaults.blocks.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        defaults.blocks.pop()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return device, (str(self),)
 
 
 HOST = device("cpu")
+
+
+class _Defaults(threading.local):
+    """Where factories put tensors: on the device of the innermost block, or else the chosen one."""
+
+    def __init__(self) -> None:
+        self.chosen = HOST
+        self.blocks: list[device] = []
+
+
+defaults = _Defaults()

@@ -17,11 +17,13 @@ CONJ = 1  # as its complex conjugate
 NEG = 2  # negated
 ZERO = 4  # not at all: every element is zero
 READONLY = 8
+BATCHED = 128  # as one sample of a batch: see `graph.batching`
 # What autograd has to do about the tensor.
 GRAD = 16  # record the operators that use it
 DUAL = 32  # carry its tangents through them
 STALE = 64  # first catch up with a tracked write to its base
-TRACKING = GRAD | DUAL | STALE
+SUBCLASS = 256  # nothing, but its class takes part in operators: see `graph.overrides`
+TRACKING = GRAD | DUAL | STALE | SUBCLASS
 
 
 class Spec:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends import backend_of
 from nbgrad.backends.base import Array, Extent
-from nbgrad.core.spec import ZERO, Spec
+from nbgrad.core.spec import SUBCLASS, ZERO, Spec
+from nbgrad.graph import overrides
 from nbgrad.graph.weaklist import WeakList
 
 if TYPE_CHECKING:
@@ -85,6 +86,9 @@ def as_class(fresh: Tensor, cls: type[Any]) -> Any:
     for slot in (*Array.__slots__, *TensorBase.__slots__):
         if not slot.startswith("__"):
             setattr(tensor, slot, getattr(fresh, slot))
+    if overrides.takes_part(cls):
+        overrides.admit(cls)
+        tensor._spec = tensor._spec.with_flags(tensor._spec.flags | SUBCLASS)
     return tensor
 
 

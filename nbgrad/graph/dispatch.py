@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends.base import Launch
 from nbgrad.core.dtypes import FLOATING
-from nbgrad.core.spec import DUAL, GRAD, ZERO, Key, Spec, spec_of
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, ZERO, Key, Spec, spec_of
+from nbgrad.graph import anomaly, batching
 from nbgrad.graph.base import alias, allocate, tick
-from nbgrad.graph.forward import carry_tangents
+from nbgrad.graph.forward import Carrier
 from nbgrad.graph.instance import OUT, Instance
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.node import Node, Rule, without_history
@@ -32,11 +33,17 @@ class Primitive(Plans):
         super().__init__(name, self._build)
         self.instantiate = instantiate
 
+    def instance(self, keys: Sequence[Key], parameters: tuple[Any, ...]) -> Instance:
+        instance = self.instantiate(untracked(keys), *parameters)
+        instance.primitive, instance.parameters = self, parameters
+        return instance
+
     def _build(self, keys: tuple[Key, ...], *parameters: Any) -> Launch:
-        flags, plain = flags_of(keys), untracked(keys)
-        instance = self.instantiate(plain, *parameters)
-        if flags & ZERO and not instance.reads_zero_tensors:
-            run = self._on_real_zeros(plain, parameters)
+        flags, instance = flags_of(keys), self.instance(keys, parameters)
+        if flags & BATCHED and not instance.is_view:
+            run = _batching(instance)
+        elif flags & ZERO and not instance.reads_zero_tensors:
+            run = self._on_real_zeros(instance.keys, parameters)
         else:
             run = instance.launch()
         if not flags & (GRAD | DUAL) or instance.result.dtype.kind < FLOATING:
@@ -48,7 +55,8 @@ class Primitive(Plans):
         ]
         if tracked:
             run = _recording(run, Rule(instance, tracked, dual=bool(flags & DUAL)))
-        return _carrying(run, instance) if flags & DUAL else run
+            run = _noting_origin(run) if anomaly.Settings.enabled else run
+        return _carrying(run, instance, flags) if flags & DUAL else run
 
     def _on_real_zeros(self, keys: tuple[Key, ...], parameters: tuple[Any, ...]) -> Launch:
         """Read each zero tensor as one stored zero, broadcast."""
@@ -113,14 +121,38 @@ def _recording(run: Launch, rule: Rule) -> Launch:
     return record
 
 
-def _carrying(run: Launch, instance: Instance) -> Launch:
+def _noting_origin(record: Launch) -> Launch:
+    def note(*operands: Any) -> Tensor:
+        out = record(*operands)
+        if out._node is not None:
+            anomaly.note_origin(out._node)
+        return out
+
+    return note
+
+
+def _batching(instance: Instance) -> Launch:
+    sample = instance.result = instance.result.with_flags(instance.result.flags | BATCHED)
+
+    def batch(*operands: Any) -> Tensor:
+        level = batching.innermost(operands)
+        assert level is not None
+        whole = instance.batch(level, *batching.unwrap_at(level, operands))
+        return batching.wrap_result(level, whole, sample)
+
+    return batch
+
+
+def _carrying(run: Launch, instance: Instance, flags: int) -> Launch:
+    carrier = Carrier(instance, may_fuse=not flags & (GRAD | ZERO | BATCHED))
+
     def carry(*operands: Any) -> Tensor:
         out = run(*operands)
         if mode.forward_enabled:
             node = out._node
-            saves_result = node is not None and OUT in node.rule.saved
-            carry_tangents(instance.push, operands, out, instance.is_view)
-            if saves_result:  # so that a backward pass sees the result's tangents too
+            carrier.carry(operands, out)
+            if node is not None and OUT in node.rule.saved:
+                # So that a backward pass sees the result's tangents too.
                 node.saved = (*node.saved[:-1], without_history(out))
         return out
 

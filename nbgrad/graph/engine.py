@@ -7,18 +7,22 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
-from nbgrad.core.spec import GRAD, TRACKING, Spec
+from nbgrad.core.spec import BATCHED, GRAD, TRACKING, Spec
+from nbgrad.graph import anomaly
 from nbgrad.graph.base import allocate, clock, ordinary
+from nbgrad.graph.batching import batched_like
 from nbgrad.graph.instance import Patch
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.node import AccumulateGrad, Edge, Node
+from nbgrad.graph.overrides import places_itself
 from nbgrad.graph.regions import CopySlices
 from nbgrad.graph.validation import check_replacement, conform
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
+_ASIDE = TRACKING | BATCHED  # flags that have no bearing on whether a buffer can be written
 _sequence = operator.attrgetter("sequence")
 
 
@@ -66,14 +70,14 @@ class BackwardPass:
         self.exposed: set[int] = set()  # the ids of storages that users' code has seen
 
     def run(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
-        before = mode.grad_enabled
-        mode.grad_enabled = self.create_graph
+        before = mode.grad_enabled, mode.intercepting
+        mode.grad_enabled, mode.intercepting = self.create_graph, False
         try:
             for index, (root, seed) in enumerate(zip(roots, seeds)):
                 assert root._node is not None
                 self.exposed.add(id(seed._storage))
                 if seed._spec.form is not root._spec.form:
-                    seed = conform(seed, root._spec, "The caller of backward", index)
+                    seed = conform(seed, root._spec, "The caller", index, places_itself(root))
                 self._add(root._node, seed)
             targets = self.targets
             order, ends = _reachable(self.pending, min(map(_sequence, targets)) if targets else 0)
@@ -84,12 +88,13 @@ class BackwardPass:
                 ends.update(t for t in targets if self.unwanted.issuperset(t.parents))
             self._sweep(order, ends)
         finally:
-            mode.grad_enabled = before
+            mode.grad_enabled, mode.intercepting = before
 
     def _sweep(self, order: list[Node], ends: set[Node]) -> None:
         pending, unwanted, targets = self.pending, self.unwanted, self.targets or ()
         take, peek = pending.pop, pending.get
-        fuses, retain = not self.create_graph, self.retain
+        fuses, retain = not (self.create_graph or anomaly.Settings.enabled), self.retain
+        pull_slowly = self._pull_watched if anomaly.Settings.enabled else self._pull
         for node in order:
             g = take(node, None)
             if g is None:
@@ -102,7 +107,7 @@ class BackwardPass:
             if saved is None or clock.last_write > node.sequence:
                 node.check_saved()
             if rule is None or not fuses:
-                self._pull(node, g)
+                pull_slowly(node, g)
                 continue
             spec = g._spec
             for parent, edge in zip(node.parents, rule.edges):
@@ -138,6 +143,16 @@ class BackwardPass:
         )
         self._send(node, parent, edge, gradient)
 
+    def _pull_watched(self, node: Node, g: Any) -> None:
+        try:
+            self._pull(node, g)
+        except Exception as error:
+            origin = anomaly.describe_origin(node)
+            if type(error) is RuntimeError:
+                raise RuntimeError(f"{error}\n{origin}") from error
+            error.add_note(origin)
+            raise
+
     def _pull(self, node: Node, g: Any) -> None:
         consumes = type(node) is CopySlices
         if type(node) is CopySlices:
@@ -160,12 +175,17 @@ class BackwardPass:
             self.pending.setdefault(parent, Slots()).merge(gradient)
         elif type(gradient) is Patch:
             buffer = self._buffer(parent, self.pending.get(parent), gradient.holder)
+            if any(source._spec.flags & BATCHED for source in gradient.sources):
+                buffer = batched_like(buffer, gradient.sources)
             gradient.add_to(buffer)
             self.pending[parent] = buffer
             self.owned.add(parent)
         else:
             if gradient._spec.form is not edge.form:
-                gradient = conform(gradient, edge.form, f"Function {node.name()}", edge.index)
+                source = f"Function {node.name()}"
+                gradient = conform(gradient, edge.form, source, edge.index, edge.places_itself)
+            if anomaly.Settings.enabled:
+                anomaly.check_gradient(node, edge.index, gradient)
             self._add(parent, gradient)
 
     def _add(self, node: Node, gradient: Tensor) -> None:
@@ -180,7 +200,10 @@ class BackwardPass:
         """A node's gradient so far, in a tensor of this spec that may be written."""
         if gradient is None:
             return allocate(holder).zero_()
-        if node in self.owned and gradient._spec.untracked is holder:
+        if (
+            node in self.owned
+            and gradient._spec.with_flags(gradient._spec.flags & ~_ASIDE) is holder
+        ):
             return gradient
         return gradient._copy_as(holder)
 
@@ -211,8 +234,12 @@ class BackwardPass:
         leaf = node.owner()
         if leaf is None or not leaf._spec.flags & GRAD:
             return
+        if g._spec.flags & BATCHED:
+            raise RuntimeError(
+                "backward() cannot fill in .grad inside vmap: use func.grad or autograd.grad"
+            )
         if g._spec.form is not leaf._spec.form:  # the leaf was converted after the forward pass
-            g = conform(g, leaf._spec, "The graph", 0)
+            g = conform(g, leaf._spec, "The graph", 0, places_itself(leaf))
         with node.lock:
             if leaf._grad is None:
                 leaf._grad = self._keepable(g, leaf._spec)
@@ -228,6 +255,8 @@ class BackwardPass:
         """``g`` laid out as the leaf is, in memory that nothing else uses."""
         spec, storage = g._spec, g._storage
         wanted = leaf.form if leaf.contiguous else leaf.fresh()
+        if spec.device is not leaf.device:
+            wanted = wanted.fresh(device=spec.device)
         if (
             self.create_graph
             or id(storage) in self.exposed

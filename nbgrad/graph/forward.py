@@ -6,13 +6,14 @@ A tangent is laid out as its tensor is, so any view of the tensor is the same vi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
 from nbgrad.core.dtypes import FLOATING
-from nbgrad.core.spec import DUAL, GRAD, ZERO
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, ZERO
 from nbgrad.graph.base import AnyTensor, alias, tick, zero_tensor
+from nbgrad.graph.instance import Instance
 from nbgrad.graph.weaklist import WeakList
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def set_tangent(tensor: Tensor, level: Level, tangent: Tensor) -> None:
     level.holders.add(tensor._tangents)
 
 
-def primal_at(operand: Any, level: Level) -> Any:
+def primal_at(operand: Any, level: Any) -> Any:
     """An operand with its history, but only the tangents of the levels outside ``level``."""
     if not isinstance(operand, AnyTensor) or not operand._spec.flags & DUAL:
         return operand
@@ -74,7 +75,7 @@ def primal_at(operand: Any, level: Level) -> Any:
 
 def is_absent(tangent: Tensor | None) -> bool:
     """Whether a tangent's term can be dropped."""
-    return tangent is None or tangent._spec.flags & (ZERO | GRAD | DUAL) == ZERO
+    return tangent is None or tangent._spec.flags & (ZERO | GRAD | DUAL | BATCHED) == ZERO
 
 
 def tangent_or_zero(operand: Any, level: Level) -> Tensor | None:
@@ -105,16 +106,55 @@ def writable_tangent(tensor: Tensor, level: Level) -> Tensor:
     return tangent
 
 
-def carry_tangents(
-    push: Callable[..., Tensor], operands: Sequence[Any], out: Tensor, is_view: bool
-) -> None:
-    for level in levels_of(operands):
+class Carrier:
+    """Gives the results of one plan their tangents."""
+
+    def __init__(self, instance: Instance, may_fuse: bool) -> None:
+        self.instance, self.may_fuse = instance, may_fuse
+        self.result_with_tangent = instance.result.with_flags(instance.result.flags | DUAL)
+        self.fused: dict[tuple[Any, ...], Any] = {}  # by the tangents' specs
+
+    def carry(self, operands: Sequence[Any], out: Tensor) -> None:
+        if self.may_fuse and self._carry_fused(operands, out):
+            return
+        # Under vmap, the levels outside it have been carried on the whole batch.
+        outside = out._storage.level.depth if out._spec.flags & BATCHED else 0
+        for level in levels_of(operands):
+            if level.depth > outside:
+                set_tangent(out, level, self._push(level, operands, out))
+
+    def _carry_fused(self, operands: Sequence[Any], out: Tensor) -> bool:
+        """The common case, of one level and plain tangents, in one launch."""
+        level, tangents, specs = None, [], []
+        for operand in operands:
+            tangent, found = None, getattr(operand, "_tangents", None)
+            if found:
+                if len(found) > 1 or (level is not None and level not in found):
+                    return False
+                ((level, tangent),) = found.items()
+            tangents.append(tangent)
+            specs.append(None if tangent is None else tangent._spec)
+        key = tuple(specs)
+        if key not in self.fused:
+            is_plain = level is not None and not any(spec and spec.flags for spec in specs)
+            self.fused[key] = is_plain and self.instance.fused_push(specs)
+        push = self.fused[key]
+        if not push:
+            return False
+        assert level is not None
+        out._tangents = holder = Tangents({level: push(*operands, out, *tangents)})
+        out._spec = self.result_with_tangent
+        level.holders.add(holder)
+        return True
+
+    def _push(self, level: Level, operands: Sequence[Any], out: Tensor) -> Tensor:
+        is_view = self.instance.is_view
         if is_view and not operands[0]._spec.flags & ZERO:
             writable_tangent(operands[0], level)  # a write through the view has to reach it
         tangents = [tangent_or_zero(operand, level) for operand in operands]
         primals = [primal_at(operand, level) for operand in operands]
-        tangent = push(tangents, primals, primal_at(out, level))
-        if not is_view:
-            shared = any(t is not None and t._storage is tangent._storage for t in tangents)
-            tangent = laid_out_for(out, tangent, copy=shared and not is_absent(tangent))
-        set_tangent(out, level, tangent)
+        tangent = self.instance.push(tangents, primals, primal_at(out, level))
+        if is_view:
+            return tangent
+        shared = any(each is not None and each._storage is tangent._storage for each in tangents)
+        return laid_out_for(out, tangent, copy=shared and not is_absent(tangent))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from traceback import StackSummary
 from typing import Any
 
 
@@ -48,3 +49,4 @@ class Hooks:
         self.on_gradient = HookList()
         self.retained_by: weakref.ref[Any] | None = None
         self.after_accumulation = HookList()
+        self.origin: StackSummary | None = None  # under anomaly detection

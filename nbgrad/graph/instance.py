@@ -15,6 +15,8 @@ from nbgrad.kernels.loop import NUMBER, TENSOR, Loop, Operand
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
+    from nbgrad.graph.batching import BatchLevel
+    from nbgrad.graph.plans import Plans
 
 OUT = -1  # the result, in a list of operand positions
 
@@ -30,6 +32,9 @@ class Instance:
     result: Spec
     reads_zero_tensors = False  # if not, it is given real zeros in their place
     is_view = False
+    # Set by the primitive that made it.
+    primitive: Plans
+    parameters: tuple[Any, ...]
 
     def __init__(self, keys: tuple[Any, ...], *parameters: Any) -> None:
         self.keys = keys
@@ -64,12 +69,21 @@ class Instance:
         """The result's tangent. A floating operand that has none is given a zero tensor."""
         raise NotImplementedError
 
+    def fused_push(self, tangents: Sequence[Spec | None]) -> Launch | None:
+        """A quicker `push` for when nothing is tracked: from the operands, result and tangents."""
+        return None
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        """All samples' results along a first dimension, from operands of which some have one."""
+        raise RuntimeError(f"vmap: {self.primitive.name} cannot be batched")
+
 
 class Patch(NamedTuple):
     """A gradient that is zero almost everywhere, as a way to add it to a tensor of ``holder``."""
 
     holder: Spec
     add_to: Callable[[Tensor], object]
+    sources: Sequence[Tensor]  # what it is made from, which under vmap may vary by sample
 
 
 def operand_over(shape: Shape, key: Key, argument: int) -> Operand:

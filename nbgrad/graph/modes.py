@@ -9,6 +9,7 @@ class _Mode(threading.local):
     grad_enabled = True
     forward_enabled = True
     inference = False
+    intercepting = True  # whether subclasses' `__torch_function__` is consulted
 
 
 mode = _Mode()

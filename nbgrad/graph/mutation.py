@@ -13,7 +13,8 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.promotion import can_cast
-from nbgrad.core.spec import DUAL, GRAD, READONLY, STALE, ZERO, Key, Spec
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, READONLY, STALE, ZERO, Key, Spec
+from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, alias, aliases_of, note_write, zero_tensor
 from nbgrad.graph.dispatch import Primitive, untracked
 from nbgrad.graph.forward import levels_of, set_tangent, tangent_at, writable_tangent
@@ -100,7 +101,7 @@ class Writes(Plans):
             raise TypeError(f"{self.name}(): can only write to a Tensor, not {target.__name__}")
         flags = flags_of(keys) & (GRAD | DUAL) if target.dtype.kind >= FLOATING else 0
         check_writable(target, may_repeat=self.may_repeat)
-        instance = self.primitive.instantiate(tuple(operands), *parameters)
+        instance = self.primitive.instance(operands, parameters)
         check_result_fits(instance.result, target)
 
         def through_copy(target: Tensor, *operands: Any) -> None:
@@ -119,6 +120,8 @@ class Writes(Plans):
             overwrite(target, value)
             return target
 
+        if flags_of(keys) & BATCHED:
+            return followed
         launch = None
         if instance.reads_zero_tensors or not flags_of(operands) & ZERO:
             launch = instance.launch_into(target, on_overlap)
@@ -144,7 +147,7 @@ def _spared(instance: Instance, target: Tensor, operands: Sequence[Any]) -> list
     needed = {
         position
         for index, operand in enumerate(operands)
-        if isinstance(operand, AnyTensor) and operand._spec.flags & (GRAD | DUAL)
+        if isinstance(operand, AnyTensor) and operand._spec.flags & (GRAD | DUAL | BATCHED)
         for position in instance.saves(index)
     } - {OUT}
     return [
@@ -182,14 +185,26 @@ def overwrite(target: Tensor, value: Tensor) -> None:
     """Give ``target`` the values, history and tangents of a new tensor of its shape."""
     if value._spec.dtype is not target._spec.dtype:
         value = value.to(target._spec.dtype)
-    plain = alias(target, target._spec.untracked)
-    plain.copy_(alias(value, value._spec.untracked))
+    level = batching.innermost([target, value])
+    if level is None:
+        alias(target, target._spec.untracked).copy_(alias(value, value._spec.untracked))
+    elif batching.level_of(target) is level:
+        batching.unwrap(target, to_write=True).copy_(batching.whole_of(level, value))
+        note_write(target)
+    else:
+        raise RuntimeError(
+            f"vmap: cannot write a batched value in place to a tensor of shape {list(target.shape)} "
+            "that all samples share. Use the out-of-place operation, or make the target with "
+            "new_zeros() or zeros_like() from a batched tensor."
+        )
     if mode.grad_enabled and (target._spec.flags | value._spec.flags) & GRAD:
         rewrite_history(target, value._node)
     if mode.forward_enabled:
-        for level in levels_of([target, value]):
-            tangent = tangent_at(value, level)
-            rewrite_tangent(target, level, zero_tensor(value._spec) if tangent is None else tangent)
+        for direction in levels_of([target, value]):
+            tangent = tangent_at(value, direction)
+            rewrite_tangent(
+                target, direction, zero_tensor(value._spec) if tangent is None else tangent
+            )
 
 
 def rewrite_history(target: Tensor, node: Node | None) -> None:
@@ -211,14 +226,15 @@ def replace_node(tensor: Tensor, node: Node) -> None:
 
 
 def rewrite_tangent(target: Tensor, level: Any, tangent: Tensor) -> None:
-    base = base_of(target)
-    if tangent_at(target, level) is None:
-        root = target if base is None else base
-        writable_tangent(root, level)
+    old, base = tangent_at(target, level), base_of(target)
+    if old is None or not set(batching.levels_in(tangent)) <= set(batching.levels_in(old)):
+        # It needs new memory, which the base and its other views must share.
+        is_rooted = base is not None and (old is None or tangent_at(base, level) is not None)
+        root = base if base is not None and is_rooted else target
+        set_tangent(root, level, batching.batched_like(writable_tangent(root, level), [tangent]))
         _outdate_views(root)
-        if base is not None:
-            region = Region.between(base, target)
-            set_tangent(target, level, region.of(writable_tangent(base, level)))
+        if root is not target:
+            set_tangent(target, level, Region.between(root, target).of(root._tangents[level]))
     writable_tangent(target, level).copy_(tangent)
 
 
@@ -251,8 +267,9 @@ def refresh(view: Tensor) -> None:
     if current._node is not None:
         replace_node(view, current._node)
     for level in levels_of([current]):
-        if tangent_at(view, level) is None:
-            set_tangent(view, level, current._tangents[level])
+        own, derived = tangent_at(view, level), current._tangents[level]
+        if own is None or len(batching.levels_in(own)) < len(batching.levels_in(derived)):
+            set_tangent(view, level, derived)
     watch_view(view)
 
 

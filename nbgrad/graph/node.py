@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.core.spec import DUAL, GRAD, ZERO, Spec
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, ZERO, Spec
 from nbgrad.graph.base import AnyTensor, alias, tick
 from nbgrad.graph.hooks import Hooks
 from nbgrad.graph.instance import OUT, Instance
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 class Edge:
     """The way from a node to one parent."""
 
-    __slots__ = ("form", "fused", "index")
+    __slots__ = ("form", "fused", "index", "places_itself")
 
-    def __init__(self, index: int, form: Spec) -> None:
-        self.index, self.form = index, form
+    def __init__(self, index: int, form: Spec, places_itself: bool = False) -> None:
+        self.index, self.form, self.places_itself = index, form, places_itself
         self.fused: dict[Any, Any] = {}  # by the gradient's spec, paired with an addend's if any
 
 
@@ -39,7 +39,9 @@ class Rule:
         needed = {position for index in tracked for position in instance.saves(index)}
         self.saved = (*sorted(needed - {OUT}), *(needed & {OUT}))
         self.frees = bool(needed) and not instance.is_view
-        self.fusible = not dual and not flags_of([*instance.keys, instance.result]) & ZERO
+        self.fusible = not dual and not flags_of([*instance.keys, instance.result]) & (
+            ZERO | BATCHED
+        )
 
     def fuse(self, edge: Edge, g: Spec, addend: Spec | None) -> Any:
         """Find and remember the instance's fused pull; False if there is none."""
@@ -48,7 +50,7 @@ class Rule:
             self.fusible
             and g.form is self.instance.result.form
             and (addend is None or addend.form is edge.form)
-            and not flags_of([g, addend or g]) & (ZERO | DUAL)
+            and not flags_of([g, addend or g]) & (ZERO | DUAL | BATCHED)
         ):
             pull = self.instance.fused_pull(edge.index, g, self.saved, addend)
         edge.fused[g if addend is None else (g, addend)] = pull or False

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbgrad.backends.base import Launch
 from nbgrad.core.dtypes import OF_NUMBER
-from nbgrad.core.spec import STALE, Key, Spec
+from nbgrad.core.spec import STALE, SUBCLASS, Key, Spec
 from nbgrad.graph.base import AnyTensor, check_tensor
 
 PLAN_LIMIT = 20_000  # over all operators; on reaching it, the cache starts afresh
@@ -71,7 +71,8 @@ class Plans:
 
     def find(self, keys: Sequence[Key], parameters: tuple[Any, ...] = ()) -> Launch:
         global _plan_count
-        key = (*keys, *parameters)
+        # A subclass's plan is kept where only a miss finds it, as that is where it is consulted.
+        key = (None, *keys, *parameters) if flags_of(keys) & SUBCLASS else (*keys, *parameters)
         plan = self.table.get(key)
         if plan is None:
             plan = self.build(tuple(keys), *parameters)

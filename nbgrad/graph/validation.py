@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import layout
 from nbgrad.core.spec import Spec
 from nbgrad.graph.base import AnyTensor
+from nbgrad.graph.overrides import places_itself
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -22,8 +23,13 @@ def sum_to_shape(tensor: Tensor, shape: layout.Shape) -> Tensor:
     return tensor if tensor._spec.shape == shape else tensor.reshape(shape)
 
 
-def conform(gradient: Tensor, wanted: Spec, source: str, index: int) -> Tensor:
-    """A gradient with its input's shape, then dtype, then device."""
+def conform(gradient: Tensor, wanted: Spec, source: str, index: int, exempt: bool) -> Tensor:
+    """A gradient with its input's shape, then dtype, then device.
+
+    Only a 0-dim gradient is moved. Any other must be in the right place, unless its class manages
+    placement itself, or the input's does and so is ``exempt``.
+    """
+    exempt = exempt or places_itself(gradient)
 
     def invalid(problem: str) -> RuntimeError:
         return RuntimeError(f"{source} returned an invalid gradient at index {index} - {problem}")
@@ -38,9 +44,10 @@ def conform(gradient: Tensor, wanted: Spec, source: str, index: int) -> Tensor:
     if gradient._spec.dtype is not wanted.dtype:
         gradient = gradient.to(wanted.dtype)
     if gradient._spec.device is not wanted.device:
-        if wanted.ndim:
+        if not wanted.ndim:
+            return gradient.to(wanted.device)
+        if not exempt:
             raise invalid(f"expected device {wanted.device} but got {gradient._spec.device}")
-        gradient = gradient.to(wanted.device)
     return gradient
 
 

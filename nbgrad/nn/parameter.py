@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from nbgrad._tensor import Tensor
+from nbgrad.graph import overrides
+from nbgrad.graph import overrides
 from nbgrad.graph.base import as_class, check_tensor
 from nbgrad.ops.creation import empty
 
@@ -14,6 +16,8 @@ class Parameter(Tensor):
     """
 
     __slots__ = ()
+    __torch_function__ = staticmethod(overrides.disabled)
+    __torch_function__ = overrides.disabled
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Parameter:
         data = empty(0) if data is None else data

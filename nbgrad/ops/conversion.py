@@ -11,7 +11,8 @@ from nbgrad.core import dtypes, formats
 from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.formats import contiguous_format, preserve_format
-from nbgrad.core.spec import CONJ, NEG, Spec
+from nbgrad.core.spec import BATCHED, CONJ, NEG, Spec
+from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, alias, check_tensor
 from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.maps import convert, duplicate
@@ -112,7 +113,10 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
 def detach(input: Tensor) -> Tensor:
     """The same memory, with no history and no tangent."""
     check_tensor(input, "detach")
-    return alias(input, input._spec.untracked)
+    result = alias(input, input._spec.untracked)
+    if input._spec.flags & BATCHED:
+        result._storage = batching.detached(input)
+    return result
 
 
 def resolve_conj(input: Tensor) -> Tensor:

@@ -10,11 +10,13 @@ import numpy as np
 
 from nbgrad.backends import resolve_device
 from nbgrad.core import dtypes, formats
+from nbgrad.core.devices import HOST, defaults
 from nbgrad.core.dtypes import INTEGER, OF_NUMBER
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import MAX_EXTENT, as_int, as_ints
-from nbgrad.core.spec import Spec, spec_of
+from nbgrad.core.spec import BATCHED, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, allocate, check_tensor, zero_tensor
+from nbgrad.graph.batching import batched_like
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.out import deliver
 from nbgrad.ops import host
@@ -67,9 +69,16 @@ def finish(
     return result.requires_grad_(requires_grad) if requires_grad else result
 
 
+def _following(maker: Maker, model: Tensor) -> Maker:
+    """Under vmap, a tensor modelled on a sample is one per sample, so that it can be written to."""
+    return (
+        (lambda spec: batched_like(maker(spec), [model])) if model._spec.flags & BATCHED else maker
+    )
+
+
 def finish_like(maker: Maker, function: str, model: Tensor, **options: Any) -> Tensor:
     check_tensor(model, function)
-    return finish(maker, model._spec, **options)
+    return finish(_following(maker, model), model._spec, **options)
 
 
 def _filled(value: Any) -> Maker:
@@ -137,7 +146,13 @@ def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
 
 def _new(maker: Maker, name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, *sizes: Any, size: Any = None, **options: Any) -> Tensor:
-        return finish(maker, shape_argument(sizes, size, name), self.dtype, self.device, **options)
+        return finish(
+            _following(maker, self),
+            shape_argument(sizes, size, name),
+            self.dtype,
+            self.device,
+            **options,
+        )
 
     method.__name__, method.__doc__ = name, f"`{name[4:]}`, with this tensor's dtype and device."
     return method
@@ -152,8 +167,14 @@ new_empty, new_zeros, new_ones = (
 
 def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor:
     """`full`, with this tensor's dtype and device."""
-    maker = _filled(as_number(fill_value, "fill_value"))
+    maker = _following(_filled(as_number(fill_value, "fill_value")), self)
     return finish(maker, as_ints(size, "size"), self.dtype, self.device, **options)
+
+
+def _destination(device: Any) -> Any:
+    """Where an existing tensor goes: it stays, unless a device is named or has been made the default."""
+    has_default = defaults.blocks or defaults.chosen is not HOST
+    return resolve_device(device) if has_default else device
 
 
 def tensor(
@@ -172,7 +193,7 @@ def tensor(
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
     if isinstance(data, AnyTensor):
-        made = data.detach().to(device, dtype, copy=True)
+        made = data.detach().to(_destination(device), dtype, copy=True)
     else:
         made = host.from_data(data, dtype).to(resolve_device(device))
     return finish(lambda spec: made, made._spec, requires_grad=requires_grad, pin_memory=pin_memory)
@@ -193,7 +214,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         except ValueError:  # a layout that cannot be shared, but can be copied
             data = host.from_data(data, None)
     if isinstance(data, AnyTensor):
-        return data.to(device, dtype)
+        return data.to(_destination(device), dtype)
     return tensor(data, dtype=dtype, device=device)
 
 

@@ -13,7 +13,7 @@ from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import FROM_NUMPY, OF_NUMBER, bfloat16, float32
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import promote_types
-from nbgrad.core.spec import CONJ, GRAD, NEG, READONLY, ZERO, spec_of
+from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, ZERO, spec_of
 from nbgrad.graph.base import AnyTensor, alias, check_tensor, make
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.modes import mode
@@ -65,6 +65,11 @@ def from_numpy(array: NDArray, /) -> Tensor:
 
 def _shared_array(tensor: Tensor) -> NDArray:
     spec, size = tensor._spec, tensor._spec.dtype.itemsize
+    if spec.flags & BATCHED:
+        raise RuntimeError(
+            "vmap: a batched tensor stands for many values, so it cannot be read by item(), bool(), "
+            "tolist() or numpy(), nor decide a shape as in nonzero(). Use where() to choose."
+        )
     memory = backend_of(spec.device).download(tensor._storage)
     if not spec.numel:
         return np.empty(spec.shape, spec.dtype.numpy)
@@ -141,7 +146,9 @@ def _unpacked(data: Any, found: set[DType], depth: int) -> Any:
         return data
     if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):
         if depth >= layout.MAX_REDUCED_DIMS:
-            raise ValueError(f"too many dimensions: nested data has at most {layout.MAX_REDUCED_DIMS}")
+            raise ValueError(
+                f"too many dimensions: nested data has at most {layout.MAX_REDUCED_DIMS}"
+            )
         kinds = set(map(type, data))
         if not kinds <= OF_NUMBER.keys():
             return [_unpacked(each, found, depth + 1) for each in data]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import formats
 from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import FLOATING
-from nbgrad.core.spec import DUAL, GRAD, TRACKING, spec_of
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, STALE, SUBCLASS, TRACKING, spec_of
+from nbgrad.graph import batching
 from nbgrad.graph.base import (
     AnyTensor,
     allocate,
@@ -19,6 +20,7 @@ from nbgrad.graph.base import (
 )
 from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed, replace_node
 from nbgrad.ops import elementwise
+from nbgrad.ops.conversion import detach
 from nbgrad.ops.creation import shape_argument
 from nbgrad.ops.scalars import as_fill_value
 from nbgrad.primitives import copies
@@ -67,8 +69,10 @@ def resize_(self: Tensor, *sizes: Any, size: Any = None, memory_format: Any = No
     check_writable(old, may_repeat=True)
     if shape == old.shape and memory_format is None:
         return self
-    if old.flags & (GRAD | DUAL):
-        raise RuntimeError("cannot resize variables that require grad or have a tangent")
+    if old.flags & (GRAD | DUAL | BATCHED):
+        raise RuntimeError(
+            "cannot resize variables that require grad, have a tangent or are in vmap"
+        )
     strides = formats.strides_in_format(shape, memory_format or formats.contiguous_format)
     spec = old.viewed(shape, strides)
     have, need = self._storage.nbytes // old.dtype.itemsize, self._offset + spec.numel
@@ -88,7 +92,7 @@ def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         check_history_is_writable(refreshed(self))
         view = function(self, *args, **kwargs)
-        kept = self._spec.flags & GRAD
+        kept = self._spec.flags & (GRAD | SUBCLASS)
         self._spec = view._spec.with_flags(view._spec.flags | kept)
         self._offset, self._tangents = view._offset, view._tangents
         if view._node is not None:
@@ -102,7 +106,9 @@ def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def detach_(self: Tensor) -> Tensor:
     """Drop the tensor's history and tangents, which makes it a leaf."""
-    self._spec = self._spec.untracked
+    self._spec = self._spec.with_flags(self._spec.flags & ~(GRAD | DUAL | STALE))
+    if self._spec.flags & BATCHED:
+        self._storage = batching.detached(self)
     self._base = self._node = self._tangents = None
     return self
 
@@ -117,10 +123,12 @@ def set_data(self: Tensor, new: Tensor) -> None:
         )
     if new._spec.untracked is not old.untracked:
         note_write(self)  # nodes that saved this tensor have kernels for its old layout
-    self._spec = new._spec.with_flags(new._spec.flags & ~TRACKING | old.flags & GRAD)
+    self._spec = new._spec.with_flags(new._spec.flags & ~TRACKING | old.flags & (GRAD | SUBCLASS))
     self._storage, self._offset, self._tangents = new._storage, new._offset, None
 
 
 def get_data(self: Tensor) -> Tensor:
     """The same memory with no history, and with writes that autograd does not notice."""
-    return make(self._spec.untracked, self._storage, self._offset)
+    data = detach(self)
+    data._aliases = None
+    return data

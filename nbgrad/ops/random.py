@@ -9,6 +9,7 @@ from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import FLOATING, INTEGER, bool_, float64, int64
 from nbgrad.core.layout import as_int, as_ints
 from nbgrad.core.spec import Spec, spec_of
+from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, check_tensor, zero_tensor
 from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed
 from nbgrad.graph.out import deliver
@@ -29,7 +30,20 @@ MOST_CATEGORIES = 2**24  # PyTorch's limit for multinomial
 def _draw(
     distribution: Operator, spec: Spec, generator: Generator | None, *parameters: Any
 ) -> Tensor:
-    return distribution.primitive.call((*next_stream(generator), *parameters), spec)
+    varying = []
+    for level in batching.running.levels:
+        if level.randomness == "error":
+            raise RuntimeError(
+                "vmap: called random operation while in randomness error mode. Pass randomness="
+                "'different' or 'same' to vmap, or draw the numbers outside it."
+            )
+        varying += [level] if level.randomness == "different" else []
+    for level in reversed(varying):
+        spec = batching.stacked(spec, level.size)
+    sample = distribution.primitive.call((*next_stream(generator), *parameters), spec)
+    for level in varying:
+        sample = batching.wrap(level, sample)
+    return sample
 
 
 def _refill(self: Tensor, maker: Maker) -> Tensor:
@@ -204,7 +218,7 @@ def random_(
 
 def _holds(condition: Tensor) -> bool:
     """Whether a check on values passes. With no values, as on the meta device, it cannot fail."""
-    return condition.is_meta or condition.all().item()
+    return condition.is_meta or batching.fully_unwrapped(condition).all().item()
 
 
 def normal(
@@ -251,7 +265,7 @@ def _bernoulli(generator: Generator | None, p: Any) -> Maker:
 
     def make(spec: Spec) -> Tensor:
         chance = p.to(spec.device).expand(spec.shape) if isinstance(p, AnyTensor) else float(p)
-        return _draw(generated.bernoulli, spec, generator, chance)
+        return (_uniform(generator)(spec.fresh(float64)) < chance).to(spec.dtype)
 
     return make
 

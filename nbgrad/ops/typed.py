@@ -42,7 +42,7 @@ class TensorType:
         self.dtype = dtype
 
     def __call__(self, *args: Any) -> Any:
-        return construct(self.dtype, args).to(self.dtype)
+        return construct(self.dtype, args, HOST).to(self.dtype)
 
     def __instancecheck__(self, value: object) -> bool:
         return isinstance(value, AnyTensor) and (value._spec.dtype, value._spec.device) == (

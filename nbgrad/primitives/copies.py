@@ -13,6 +13,7 @@ from nbgrad.core.devices import device
 from nbgrad.core.promotion import common_device, promote_types
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph.base import allocate, make, zero_tensor
+from nbgrad.graph.batching import BatchLevel, as_batch
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import copier, copy_into, copy_loop
 from nbgrad.graph.instance import Instance, compile_loop
@@ -55,6 +56,9 @@ class Transfer(Instance):
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
         return tangents[0].to(self.result.device)
 
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        return operands[0].to(self.result.device)
+
 
 class Flip(Instance):
     name = "Flip"
@@ -76,6 +80,9 @@ class Flip(Instance):
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
         return tangents[0].flip(self.dims)
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        return operands[0].flip([dim + 1 for dim in self.dims if self.result.ndim])
 
 
 class Cat(Instance):
@@ -147,7 +154,13 @@ class Cat(Instance):
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
         filled = [zero_tensor(key) if t is None else t for t, key in zip(tangents, self.keys)]
-        return (cat if type(self) is Cat else stack).call(filled, self.dim)
+        return self.primitive.call(filled, self.dim)
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        is_joined = [piece.shape != (0,) or self.result.ndim == 1 for piece in self.pieces]
+        joined = itertools.compress(zip(operands, batched), is_joined)
+        whole = self.primitive.call([as_batch(level, *each) for each in joined], self.dim + 1)
+        return whole.to(self.result.dtype)
 
 
 class Stack(Cat):

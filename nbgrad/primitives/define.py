@@ -10,6 +10,7 @@ from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import ALL, REAL, Map, Pointwise, Promotion
 from nbgrad.graph.mutation import Writes
 from nbgrad.graph.out import compute_into
+from nbgrad.graph.overrides import claimants, intercept
 from nbgrad.graph.plans import as_operand
 from nbgrad.kernels import complex_math
 from nbgrad.kernels.expr import Expr, call
@@ -81,18 +82,25 @@ def pointwise(
         primitive = Primitive(definition.name, instantiate)
         writes = Writes(primitive, may_repeat=may_repeat)
 
-        def slowly(operands: Sequence[Any], out: Any) -> Any:
+        def slowly(operands: tuple[Any, ...], out: Any) -> Any:
+            if claimants((*operands, out)):
+                return intercept(function, operands, {} if out is None else {"out": out})
             if out is not None:
                 return compute_into(writes, out, operands)
             if any(isinstance(operand, (Expr, Complex)) for operand in operands):
                 return _inline(definition, operands)
             return primitive.miss(operands)
 
+        def write_slowly(*operands: Any) -> Any:
+            if claimants(operands):
+                return intercept(in_place, operands, {})
+            return writes.miss((operands[0], *operands))
+
         build = {1: _unary, 2: _binary}.get(len(definition.operands), _general)
-        function, in_place = build(primitive.table.get, slowly, writes)
+        function, in_place = build(primitive.table.get, slowly, writes.table.get, write_slowly)
         for each, suffix in ((function, ""), (in_place, "_")):
             each.__name__ = each.__qualname__ = body.__name__ + suffix
-            each.__module__ = body.__module__
+            each.__module__, each.intercepts = body.__module__, True
         function.__doc__, in_place.__doc__ = body.__doc__, f"`{body.__name__}`, in place."
         function.in_place, function.primitive, function.writes = in_place, primitive, writes
         return function
@@ -103,23 +111,19 @@ def pointwise(
 # The functions below are spelled out per arity, as they are the whole cost of a small operator.
 
 
-def _unary(lookup: Any, slowly: Any, writes: Writes) -> tuple[Any, Any]:
-    lookup_write = writes.table.get
-
+def _unary(lookup: Any, slowly: Any, lookup_write: Any, write_slowly: Any) -> tuple[Any, Any]:
     def function(input: Any, *, out: Tensor | None = None) -> Any:
         plan = lookup((getattr(input, "_spec", None),))
         return slowly((input,), out) if plan is None or out is not None else plan(input)
 
     def in_place(self: Tensor) -> Tensor:
         plan = lookup_write((self._spec, self._spec))
-        return writes.miss((self, self)) if plan is None else plan(self, self)
+        return write_slowly(self) if plan is None else plan(self, self)
 
     return function, in_place
 
 
-def _binary(lookup: Any, slowly: Any, writes: Writes) -> tuple[Any, Any]:
-    lookup_write = writes.table.get
-
+def _binary(lookup: Any, slowly: Any, lookup_write: Any, write_slowly: Any) -> tuple[Any, Any]:
     def function(input: Any, other: Any, *, out: Tensor | None = None) -> Any:
         plan = lookup((getattr(input, "_spec", type(input)), getattr(other, "_spec", type(other))))
         return (
@@ -128,36 +132,43 @@ def _binary(lookup: Any, slowly: Any, writes: Writes) -> tuple[Any, Any]:
 
     def in_place(self: Tensor, other: Any) -> Tensor:
         plan = lookup_write((self._spec, self._spec, getattr(other, "_spec", type(other))))
-        return writes.miss((self, self, other)) if plan is None else plan(self, self, other)
+        return write_slowly(self, other) if plan is None else plan(self, self, other)
 
     return function, in_place
 
 
-def _general(lookup: Any, slowly: Any, writes: Writes) -> tuple[Any, Any]:
+def _general(lookup: Any, slowly: Any, lookup_write: Any, write_slowly: Any) -> tuple[Any, Any]:
     def function(*operands: Any, out: Tensor | None = None) -> Any:
         plan = lookup(tuple([getattr(operand, "_spec", type(operand)) for operand in operands]))
         return slowly(operands, out) if plan is None or out is not None else plan(*operands)
 
     def in_place(self: Tensor, *others: Any) -> Tensor:
-        return writes.call((self, self, *others))
+        keys = [getattr(operand, "_spec", type(operand)) for operand in others]
+        plan = lookup_write((self._spec, self._spec, *keys))
+        return write_slowly(self, *others) if plan is None else plan(self, self, *others)
 
     return function, in_place
 
 
-def python_operator(operator: Operator, *, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+def python_operator(operator: Operator, name: str, *, reflected: bool = False) -> Any:
     """A binary operator as a method such as ``__mul__``, or reflected, ``__rmul__``."""
-    lookup, miss = operator.primitive.table.get, operator.primitive.miss
+    lookup = operator.primitive.table.get
+
+    def slowly(self: Tensor, other: Any) -> Any:
+        if claimants((self, other)):
+            return intercept(method, (self, other), {})
+        if as_operand(other) is None:
+            return NotImplemented
+        return operator.primitive.miss((other, self) if reflected else (self, other))
 
     def forward(self: Tensor, other: Any) -> Any:
         plan = lookup((self._spec, getattr(other, "_spec", type(other))))
-        if plan is None:
-            return NotImplemented if as_operand(other) is None else miss((self, other))
-        return plan(self, other)
+        return slowly(self, other) if plan is None else plan(self, other)
 
     def backward(self: Tensor, other: Any) -> Any:
         plan = lookup((type(other), self._spec))
-        if plan is None:
-            return NotImplemented if as_operand(other) is None else miss((other, self))
-        return plan(other, self)
+        return slowly(self, other) if plan is None else plan(other, self)
 
-    return backward if reflected else forward
+    method: Any = backward if reflected else forward
+    method.__name__, method.intercepts = f"__{'r' * reflected}{name}__", True
+    return method

@@ -98,8 +98,3 @@ def _high_product(a: Expr, b: Expr) -> Expr:
     first = a1 * b0 + (a0 * b0).shift_unsigned(32)
     second = a0 * b1 + (first & 0xFFFFFFFF)
     return a1 * b1 + first.shift_unsigned(32) + second.shift_unsigned(32)
-
-
-@_generated
-def bernoulli(seed: Expr, stream: Expr, p: Expr, *, position: Expr) -> Any:
-    return _unit(random_words(seed, stream, position)[0], float64) < p.cast(float64)

@@ -14,6 +14,7 @@ from nbgrad.core.dtypes import bool_, int64
 from nbgrad.core.promotion import common_device
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph.base import zero_tensor
+from nbgrad.graph.batching import BatchLevel, aligned, as_batch
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.indexed import Addressing, Style, trace_gather, trace_scatter
 from nbgrad.graph.families.maps import Source, copier
@@ -55,10 +56,17 @@ class Gather(Instance):
             lambda total: scatter_into.call(
                 (total, total, g, *indices), *self.parameters, operator.add
             ),
+            [g, *indices],
         )
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
         return gather.call((tangents[0], *operands[1:]), *self.parameters)
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        at = self.addressing
+        table = as_batch(level, operands[0], batched[0])
+        table, indices, dims = at.batched(level, table, operands[1:], batched[1:])
+        return gather.call((table, *indices), at.style, dims).movedim(*at.moved_dims())
 
 
 class Scatter(Instance):
@@ -71,7 +79,8 @@ class Scatter(Instance):
         common_device([table, *indices])
         common_device([table, values], host_scalars=table.device is not HOST)
         self.result = table.fresh()
-        shape = Addressing(table, indices, style, dims).shape
+        self.addressing = Addressing(table, indices, style, dims)
+        shape = self.addressing.shape
         if isinstance(values, Spec) and not layout.broadcasts_to(values.shape, shape):
             raise RuntimeError(
                 f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to "
@@ -128,6 +137,16 @@ class Scatter(Instance):
         return scatter.call(
             (tangents[0], values, *operands[2:]), self.style, self.dims, self.combine
         )
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        at, values = self.addressing, operands[1]
+        table = as_batch(level, operands[0], batched[0])
+        table, indices, dims = at.batched(level, table, operands[2:], batched[2:])
+        if isinstance(self.keys[1], Spec):
+            values = aligned(as_batch(level, values, batched[1]), len(at.shape))
+            values = values.movedim(*at.moved_dims()[::-1]).to(table.device)
+        whole = scatter.call((table, values, *indices), self.style, dims, self.combine)
+        return whole.movedim(dims[-len(self.dims) :], [dim + 1 for dim in self.dims])
 
 
 def _trace_true_positions() -> Body:

@@ -11,6 +11,7 @@ from nbgrad.core.dtypes import bool_
 from nbgrad.core.promotion import common_device
 from nbgrad.core.spec import CONJ, NEG, ZERO, Spec, spec_of
 from nbgrad.graph.base import zero_tensor
+from nbgrad.graph.batching import BatchLevel, aligned
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import copier
 from nbgrad.graph.families.products import contraction
@@ -46,9 +47,9 @@ class Matmul(Instance):
             )
         if left.dtype is bool_:
             raise NotImplementedError('"matmul" is not implemented for torch.bool')
-        self.batch = layout.broadcast_shapes([left.shape[:-2], right.shape[:-2]])
+        self.batch_shape = layout.broadcast_shapes([left.shape[:-2], right.shape[:-2]])
         rows, columns = left.shape[-2:-1], right.shape[-1:] if right.ndim > 1 else ()
-        self.shape = (*self.batch, *(rows or [1]), *(columns or [1]), left.shape[-1])
+        self.shape = (*self.batch_shape, *(rows or [1]), *(columns or [1]), left.shape[-1])
         # Which of the loop's last three dimensions each of left, right and result ends with.
         self.axes = (
             (0, 2)[not rows :],
@@ -58,13 +59,13 @@ class Matmul(Instance):
         self.name = {(1, 1): "Dot", (2, 1): "Mv", (2, 2): "Mm"}.get((left.ndim, right.ndim), "Bmm")
         flags = (left.flags | right.flags) & ZERO
         self.result = spec_of(
-            (*self.batch, *rows, *columns), None, left.dtype, common_device(keys), flags
+            (*self.batch_shape, *rows, *columns), None, left.dtype, common_device(keys), flags
         )
 
     def _operand(self, role: int, spec: Spec, argument: int) -> Operand:
         axes = self.axes[role]
         lead = spec.ndim - len(axes)
-        batch = layout.broadcast_strides(spec.shape[:lead], spec.strides[:lead], self.batch)
+        batch = layout.broadcast_strides(spec.shape[:lead], spec.strides[:lead], self.batch_shape)
         own = dict(zip(axes, spec.strides[lead:]))
         return Operand(
             TENSOR, argument, spec.dtype, (*batch, *(own.get(axis, 0) for axis in range(3)))
@@ -124,6 +125,23 @@ class Matmul(Instance):
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
         return tangents[0] @ operands[1] + operands[0] @ tangents[1]
+
+    def fused_push(self, tangents: Sequence[Spec | None]) -> Launch | None:
+        if all(tangents):
+            return None
+        side = 0 if tangents[0] else 1
+        run = Matmul(layout.replaced(self.keys, side, tangents[side])).launch()  # type: ignore[arg-type]
+        return lambda a, b, out, da, db: run(a, db) if side else run(da, b)
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        left, right = operands
+        if self.keys[1].ndim == 1:
+            right = right.unsqueeze(-1)
+        ndim = len(self.batch_shape) + 2
+        left, right = (
+            aligned(x, ndim) if is_batch else x for x, is_batch in zip((left, right), batched)
+        )
+        return (left @ right).view(level.size, *self.result.shape)
 
 
 def _is_usable(spec: Spec) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core.dtypes import int64
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph.base import make
+from nbgrad.graph.batching import BatchLevel
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import copier
 from nbgrad.graph.instance import Instance
@@ -24,18 +26,25 @@ def _on_packed(source: Spec, result: Spec, run: Callable[[Backend, Any], Any]) -
     return lambda x: make(result, run(backend, pack(x)._storage))
 
 
-class ArgsortRows(Instance):
-    """The order that sorts each row of a matrix."""
+class _OverLastDims(Instance):
+    """An operator that takes any leading dimensions as a batch."""
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        return self.primitive.call(operands)
+
+
+class ArgsortRows(_OverLastDims):
+    """The order that sorts each row."""
 
     def __init__(self, keys: tuple[Any, ...]) -> None:
         self.keys, self.result = keys, spec_of(keys[0].shape, None, int64, keys[0].device)
 
     def launch(self) -> Launch:
-        shape = self.result.shape
+        shape = math.prod(self.result.shape[:-1]), self.result.shape[-1]
         return _on_packed(self.keys[0], self.result, lambda on, rows: on.argsort_rows(rows, *shape))
 
 
-class PolarFactor(Instance):
+class PolarFactor(_OverLastDims):
     """The nearest matrix with orthonormal rows or columns, which is the nuclear norm's gradient."""
 
     name = "PolarFactor"
@@ -57,7 +66,7 @@ def _inner_product(a: Tensor, b: Tensor) -> Tensor:
     return (a * b.conj()).real.sum((-2, -1))
 
 
-class NuclearNorm(Instance):
+class NuclearNorm(_OverLastDims):
     """The sum of the singular values over the last two dimensions."""
 
     name = "NuclearNorm"

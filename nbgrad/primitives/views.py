@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.spec import CONJ, NEG, Spec, spec_of
+from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.views import (
     Rearrangement,
     View,
     patch,
     pull_region,
     view_of,
-    view_primitive,
 )
 from nbgrad.graph.instance import Patch
 from nbgrad.graph.regions import Region
@@ -319,20 +319,20 @@ class AsStrided(Restride):
         return flat.as_strided(self.view.shape, self.view.strides, before + shift)
 
 
-reshape = view_primitive("view", Reshape)
+reshape = Primitive("view", Reshape)
 view = reshape.on_tensor()
-squeeze = view_primitive("squeeze", Squeeze).on_tensor()
-unsqueeze = view_primitive("unsqueeze", Unsqueeze).on_tensor()
-permute = view_primitive("permute", Permute).on_tensor()
-transpose = view_primitive("transpose", Transpose).on_tensor()
-conj = view_primitive("conj", Conj).on_tensor()
-expand = view_primitive("expand", Expand).on_tensor()
-index = view_primitive("index", Index)
-diagonal = view_primitive("diagonal", Diagonal).on_tensor()
-unfold = view_primitive("unfold", Unfold).on_tensor()
-parts = view_primitive("view_as_real", Parts).on_tensor()
-as_strided = view_primitive("as_strided", AsStrided)
-_restride = view_primitive("as_strided", Restride)
+squeeze = Primitive("squeeze", Squeeze).on_tensor()
+unsqueeze = Primitive("unsqueeze", Unsqueeze).on_tensor()
+permute = Primitive("permute", Permute).on_tensor()
+transpose = Primitive("transpose", Transpose).on_tensor()
+conj = Primitive("conj", Conj).on_tensor()
+expand = Primitive("expand", Expand).on_tensor()
+index = Primitive("index", Index)
+diagonal = Primitive("diagonal", Diagonal).on_tensor()
+unfold = Primitive("unfold", Unfold).on_tensor()
+parts = Primitive("view_as_real", Parts).on_tensor()
+as_strided = Primitive("as_strided", AsStrided)
+_restride = Primitive("as_strided", Restride)
 
 
 def restride(tensor: Tensor, view: Spec, start: int) -> Tensor:

@@ -12,6 +12,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Key, Spec, spec_of
+from nbgrad.graph.batching import BatchLevel, aligned, as_batch
 from nbgrad.graph.families.maps import Source
 from nbgrad.graph.instance import compile_loop, operand_over
 from nbgrad.kernels import loop as loops
@@ -47,6 +48,7 @@ class Addressing:
             self.shape = (*sizes[:at], *picked, *sizes[at:])
             self.strides = (*strides[:at], *[0] * len(picked), *strides[at:])
             after = len(rest) - at
+            self.picked = tuple(range(at, at + len(picked)))  # the result's dims that indices span
         covered = self.shape[: len(self.shape) - after]
         self.index_strides = [(*index.strides_over(covered), *[0] * after) for index in indices]
         if all(index.numel for index in indices):
@@ -86,6 +88,30 @@ class Addressing:
             operands.append(Operand(TENSOR, first_index + i, index.dtype, self.index_strides[i]))
             operands += [loops.position(constant, n) for n in (spec.shape[dim], spec.strides[dim])]
         return operands
+
+    def batched(
+        self, level: BatchLevel, table: Tensor, indices: Sequence[Tensor], batched: Sequence[bool]
+    ) -> tuple[Tensor, list[Tensor], tuple[int, ...]]:
+        """The table, indices and dims that address all samples of a batch of tables at once.
+
+        Unless the style is ALONG, the indexed dimensions move to just after the batch's, in the
+        table and in the result alike.
+        """
+        dims = tuple(dim + 1 for dim in self.dims)
+        if self.style is Style.ALONG:
+            return table, [as_batch(level, indices[0], batched[0])], dims
+        ndim = len(self.picked)
+        samples = table.new_ones(level.size, dtype=int).cumsum(0) - 1
+        lined_up = [
+            aligned(i, ndim) if b else i for i, b in zip([samples, *indices], [True, *batched])
+        ]
+        leading = tuple(range(len(dims) + 1))
+        return table.movedim(dims, leading[1:]), lined_up, leading
+
+    def moved_dims(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Where `batched` puts the dimensions that the indices span, and where they belong."""
+        belong = () if self.style is Style.ALONG else tuple(dim + 1 for dim in self.picked)
+        return tuple(range(1, len(belong) + 1)), belong
 
     def report(self, *arguments: Tensor) -> None:
         """Raise for an index out of range. The indices are the last arguments."""

@@ -19,6 +19,7 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import common_device, common_dtype
 from nbgrad.core.spec import CONJ, NEG, ZERO, Key, Spec, spec_of
 from nbgrad.graph.base import make, zero_tensor
+from nbgrad.graph.batching import BatchLevel, aligned, stacked
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.forward import is_absent
 from nbgrad.graph.instance import OUT, Instance, compile_loop, operand_over
@@ -171,6 +172,26 @@ def _trace_pull(
     return Body(loops.write(count, value, dtype), fold), is_identity
 
 
+@functools.lru_cache(maxsize=4096)
+def _trace_push(
+    definition: Pointwise, sources: tuple[Source, ...], common: DType, live: tuple[int, ...]
+) -> Body:
+    """The body of a push. Its operands are the primal's, its result, the ``live`` tangents, the sum."""
+    count = len(definition.operands)
+    values = [_operand_value(definition, i, sources[i], i, common) for i in range(count)]
+    values.append(sources[count].read(count))
+    terms = [
+        rule(
+            cast(sources[slot].read(slot), common), *(values[at] for at in definition.needs[index])
+        )
+        for slot, index in enumerate(live, count + 1)
+        if (rule := definition.rule(index))
+    ]
+    return Body(
+        loops.write(len(sources), functools.reduce(operator.add, terms), sources[count].dtype)
+    )
+
+
 def _common_dtype(definition: Pointwise, keys: Sequence[Key]) -> DType | None:
     voting = [
         key
@@ -308,6 +329,29 @@ class Map(Instance):
         ]
         return functools.reduce(operator.add, terms) if terms else zero_tensor(self.result)
 
+    def fused_push(self, tangents: Sequence[Spec | None]) -> Launch | None:
+        count, result = len(self.keys), self.result
+        live = tuple(i for i, spec in enumerate(tangents) if spec and self.definition.rule(i))
+        if not live or result.flags:
+            return None
+        keys: list[Any] = [*self.keys, result, *(tangents[index] for index in live), result]
+        arguments = [*range(count + 1), *(count + 1 + index for index in live), RESULT]
+        body = _trace_push(self.definition, tuple(map(Source.of, keys[:-1])), self.common, live)
+        operands = [operand_over(result.shape, key, at) for key, at in zip(keys, arguments)]
+        return compile_loop(Loop(body, result.shape, operands), 2 * count + 1, result)
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        result = self.result
+        for index, key in enumerate(self.keys):
+            if batched[index]:
+                if not key.ndim:  # it had less say in dtype and device than its batch would have
+                    is_exact = self.definition.operands[index] in self.definition.exact
+                    operands[index] = operands[index].to(
+                        result.device, None if is_exact else self.common
+                    )
+                operands[index] = aligned(operands[index], result.ndim)
+        return self.primitive.call(operands, stacked(result, level.size))
+
 
 def _first(g: Tensor, *saved: Any) -> Tensor:
     return g
@@ -327,6 +371,15 @@ def _copying(name: str) -> Callable[[Any, Spec], Tensor]:
 
 # A new tensor of any spec, from a tensor or a number. They differ in what `grad_fn` shows.
 convert, duplicate = _copying("to_copy"), _copying("clone")
+
+_BESIDE = Pointwise(lambda x, other: x, "clone", [lambda g: g], exact=["x", "other"])
+_beside = Primitive("clone", functools.partial(Map, definition=_BESIDE))
+
+
+def copy_beside(source: Tensor, other: Tensor, spec: Spec) -> Tensor:
+    """A copy that under vmap varies by sample wherever ``other`` does."""
+    return _beside.call((source, other), spec)
+
 
 _COPY = Pointwise(lambda x: x, "copy", exact=["x"])
 

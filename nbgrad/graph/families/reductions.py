@@ -10,6 +10,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Spec, spec_of
+from nbgrad.graph.batching import BatchLevel, aligned, as_batch
 from nbgrad.graph.families.maps import Source
 from nbgrad.graph.instance import Instance, compile_loop, operand_over
 from nbgrad.kernels import loop as loops
@@ -118,6 +119,15 @@ class Reduction(Folding):
         """A tensor of the result's shape, with the reduced dimensions put back at size 1."""
         return reduced if self.keepdim else reduced.reshape(self.kept_shape)
 
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        batches = [as_batch(level, *each) for each in zip(operands, batched)]
+        dims = tuple(dim + 1 for dim in self.dims)
+        if not dims:  # scalars: no dimensions would mean all of them, the batch's included
+            batches, dims = [each.unsqueeze(1) for each in batches], (1,)
+        return self.primitive.call(
+            batches, dims, self.keepdim and bool(self.dims), *self.parameters[2:]
+        )
+
     def summed(self, tensor: Tensor) -> Tensor:
         return tensor.sum(self.dims, self.keepdim)
 
@@ -131,3 +141,9 @@ class Scan(Folding):
 
     def launch(self) -> Launch:
         return self._launch(self.result.strides, scans=True)
+
+    def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
+        whole = self.primitive.call(
+            [aligned(operands[0], self.source.ndim or 1)], self.dim + 1, self.result.dtype
+        )
+        return whole if self.dims else whole.squeeze(1)

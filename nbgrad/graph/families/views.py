@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.backends.base import Launch
 from nbgrad.core.spec import CONJ, NEG, Spec
 from nbgrad.graph.base import aliases_of, make, zero_tensor
-from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.forward import is_absent
 from nbgrad.graph.instance import Instance, Patch
 from nbgrad.graph.regions import Region, overlaps_itself
@@ -61,7 +60,7 @@ class View(Instance):
         return patch(self.region, g)
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
-        return PRIMITIVES[type(self)].call([tangents[0], *operands[1:]], *self.parameters)
+        return self.primitive.call([tangents[0], *operands[1:]], *self.parameters)
 
 
 class Rearrangement(View):
@@ -81,18 +80,11 @@ def relabelling(spec: Spec) -> Launch:
     return lambda g: make(spec, g._storage, g._offset, g._aliases or aliases_of(g))
 
 
-PRIMITIVES: dict[type[View], Primitive] = {}
-
-
-def view_primitive(name: str, member: type[View]) -> Primitive:
-    return PRIMITIVES.setdefault(member, Primitive(name, member))
-
-
 def patch(region: Region, g: Tensor) -> Tensor | Patch:
     """The gradient of a holder, given that of a region in which no element repeats."""
     if is_absent(g):
         return zero_tensor(region.holder.form)
-    return Patch(region.holder, lambda buffer: region.of(buffer).add_(g))
+    return Patch(region.holder, lambda buffer: region.of(buffer).add_(g), [g])
 
 
 def pull_region(region: Region, g: Tensor) -> Tensor | Patch:
