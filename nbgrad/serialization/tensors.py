@@ -1,0 +1,200 @@
+"""Tensors as records that view a file's entries. Records that view one entry share memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from nbgrad._tensor import Tensor
+from nbgrad.core import dtypes
+from nbgrad.core.devices import HOST, device
+from nbgrad.core.spec import BATCHED, CONJ, NEG, ZERO, Spec, spec_of
+from nbgrad.graph.base import alias, aliases_of, allocate, as_class, make, zero_tensor
+from nbgrad.graph.families.maps import convert
+from nbgrad.nn.parameter import Parameter
+from nbgrad.ops.host import host_values
+from nbgrad.serialization.errors import naturals, require
+from nbgrad.serialization.locations import Placement
+from nbgrad.serialization.reading import Reader
+from nbgrad.serialization.structure import Path, Place
+from nbgrad.serialization.writing import Entry
+
+_FLAGS = {"conj": CONJ, "neg": NEG, "zero": ZERO}
+_META = device("meta")
+
+
+class Record(NamedTuple):
+    spec: Spec  # with the device that it was saved from
+    entry: str | None  # None for a zero or meta tensor
+    offset: int = 0
+    requires_grad: bool = False
+    parameter: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        spec = self.spec
+        optional = {
+            "strides": None if spec.contiguous else spec.strides,
+            "offset": self.offset,
+            "requires_grad": self.requires_grad,
+            "parameter": self.parameter,
+            **{name: bool(spec.flags & flag) for name, flag in _FLAGS.items()},
+        }
+        return {
+            "entry": self.entry,
+            "shape": spec.shape,
+            "dtype": spec.dtype.name,
+            "device": str(spec.device),
+            **{name: value for name, value in optional.items() if value},
+        }
+
+
+class _View(NamedTuple):
+    owner: int  # the number of the tensor whose values are the entry
+    spec: Spec
+    offset: int
+
+
+def parse(fields: dict[str, Any], reader: Reader) -> Record:
+    """A record that is safe to use: kernels trust strides and offsets."""
+    shape = naturals(fields["shape"], "a shape")
+    strides = naturals(fields["strides"], "strides") if "strides" in fields else None
+    require(strides is None or len(strides) == len(shape), f"{strides} are not strides of {shape}")
+    (offset,) = naturals([fields.get("offset", 0)], "an offset")
+    dtype, name = dtypes.BY_NAME[fields["dtype"]], fields["entry"]
+    flags = sum(flag for key, flag in _FLAGS.items() if fields.get(key))
+    spec = spec_of(shape, strides, dtype, device(fields["device"]), flags)
+    requires_grad = bool(fields.get("requires_grad"))
+    require(dtype.is_complex or not flags & CONJ, f"{dtype} has no conjugate")
+    require(dtype is not dtypes.bool_ or not flags & NEG, f"{dtype} has no negative")
+    require(dtype.kind >= dtypes.FLOATING or not requires_grad, f"{dtype} cannot require grad")
+    require((name is not None) == _has_values(spec), "only zero and meta tensors have no entry")
+    if name is not None:
+        entry = reader.entries[name]
+        require(entry.dtype is _stored_as(dtype), f"{name!r} holds {entry.dtype}, not {dtype}")
+        require(dtype is entry.dtype or entry.shape[-1:] == (2,), f"{name!r} does not hold pairs")
+        needed = (offset + spec.span) * dtype.itemsize
+        require(needed <= entry.nbytes, f"a tensor needs {needed} bytes of the shorter {name!r}")
+    return Record(spec, name, offset, requires_grad, bool(fields.get("parameter")))
+
+
+def whole_entries(reader: Reader) -> list[Record]:
+    """The records that a file from another writer implies."""
+    return [
+        Record(spec_of(entry.shape, None, entry.dtype, HOST), name)
+        for name, entry in reader.entries.items()
+    ]
+
+
+def unpack(records: Sequence[Record], reader: Reader, placement: Placement) -> list[Tensor]:
+    memories: dict[tuple[Any, ...], Tensor] = {}
+    loaded = []
+    for spec, name, offset, requires_grad, parameter in records:
+        if name is not None:
+            key = name, spec.dtype, spec.device
+            if key not in memories:
+                values = reader.read(name).view(spec.dtype.numpy)
+                flat = make(spec_of(values.shape, None, spec.dtype, HOST), values)
+                memories[key] = placement.moved(flat, spec.device)
+            memory = memories[key]
+            placed = spec_of(spec.shape, spec.strides, spec.dtype, memory.device, spec.flags)
+            tensor = make(placed, memory._storage, memory._offset + offset, aliases_of(memory))
+        elif spec.flags & ZERO:
+            nothing = allocate(spec_of((0,), None, spec.dtype, HOST))
+            where = placement.moved(nothing, spec.device).device
+            tensor = zero_tensor(spec_of(spec.shape, None, spec.dtype, where))
+        else:
+            tensor = allocate(spec.form)
+        tensor = as_class(tensor, Parameter if parameter else Tensor)
+        loaded.append(tensor.requires_grad_(requires_grad))
+    return loaded
+
+
+def pack(places: Sequence[Place]) -> tuple[list[dict[str, Any]], dict[str, Entry]]:
+    """A record for each tensor, by its number, and the entries to write."""
+    tensors = {place.number: place.tensor for place in places}
+    if any(tensor._spec.flags & BATCHED for tensor in tensors.values()):
+        raise RuntimeError("save(): a batched tensor stands for many values: save outside vmap")
+    views = dict(_views(tensors))
+    names: dict[int, str] = {}
+    entries: dict[str, Entry] = {}
+    # Top-level keys choose their names first, and each gets an entry for other readers to find.
+    for path, tensor, number in sorted(places, key=lambda place: not _is_top_key(place.path)):
+        owns_entry = number in views and views[number].owner == number and number not in names
+        if owns_entry or (number in views and _is_top_key(path)):
+            name = _free_name(path, entries)
+            entries[name] = entries[names[number]] if number in names else _entry(tensor)
+            names.setdefault(number, name)
+    records = []
+    for number, tensor in tensors.items():
+        if number in views:
+            owner, spec, offset = views[number]
+            record = Record(spec, names[owner], offset)
+        else:
+            record = Record(tensor._spec.form.with_flags(tensor._spec.flags & ZERO), None)
+        record = record._replace(
+            requires_grad=tensor.requires_grad, parameter=type(tensor) is Parameter
+        )
+        records.append(record.to_json())
+    return records, entries
+
+
+def _has_values(spec: Spec) -> bool:
+    return not spec.flags & ZERO and spec.device is not _META
+
+
+def _stored_as(dtype: dtypes.dtype) -> dtypes.dtype:
+    return dtypes.float64 if dtype is dtypes.complex128 else dtype
+
+
+def _is_plain(spec: Spec) -> bool:
+    """Whether the memory holds the values, in row-major order."""
+    return spec.contiguous and not spec.flags & (CONJ | NEG)
+
+
+def _views(tensors: dict[int, Tensor]) -> Iterator[tuple[int, _View]]:
+    """Where each tensor that has values will find them."""
+    by_memory = defaultdict(list)
+    for number, tensor in tensors.items():
+        spec, start = tensor._spec.untracked, tensor._offset
+        if _has_values(spec):
+            order = start, -spec.span, not _is_plain(spec), number
+            by_memory[id(tensor._storage), spec.dtype].append((order, spec))
+    for group in by_memory.values():
+        owners: dict[tuple[Spec, int], int] = {}
+        # In this order, the plain tensor that reaches furthest covers a view if any does.
+        cover, cover_start, cover_stop = 0, 0, 0
+        for (start, _, _, number), spec in sorted(group):
+            if spec.numel and start + spec.span <= cover_stop:
+                yield number, _View(cover, spec, start - cover_start)
+                continue
+            yield number, _View(owners.setdefault((spec, start), number), spec.form, 0)
+            if spec.numel and _is_plain(spec):
+                cover, cover_start, cover_stop = number, start, start + spec.span
+
+
+def _entry(tensor: Tensor) -> Entry:
+    """The tensor's values, which are its own memory if that is plain and on the host."""
+    spec = tensor._spec
+    if not _is_plain(spec):
+        tensor = convert(alias(tensor, spec.untracked), spec.form)
+    size = spec.dtype.itemsize
+    as_bytes = spec_of((spec.numel * size,), None, dtypes.uint8, spec.device)
+    data = host_values(make(as_bytes, tensor._storage, tensor._offset * size))
+    stored = _stored_as(spec.dtype)
+    return Entry(stored, spec.shape if stored is spec.dtype else (*spec.shape, 2), data)
+
+
+def _is_top_key(path: Path) -> bool:
+    return len(path) == 1 and isinstance(path[0], str)
+
+
+def _free_name(path: Path, taken: dict[str, Entry]) -> str:
+    parts = [
+        str(key) if isinstance(key, str) or (type(key) is int and abs(key) < 2**63) else "_"
+        for key in path or ("tensor",)
+    ]
+    name = ".".join(parts).encode(errors="backslashreplace").decode()  # names must be UTF-8
+    while name in taken or name == "__metadata__":
+        name += f"#{len(taken)}"
+    return name
