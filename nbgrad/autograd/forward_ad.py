@@ -66,9 +66,12 @@ def _level(number: int | None) -> forward.Level:
 
 def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> Tensor:
     """A view of ``tensor`` that has a tangent, at the innermost level unless one is named."""
+    return make_dual_at(_level(level), tensor, tangent)
+
+
+def make_dual_at(at: forward.Level, tensor: Tensor, tangent: Tensor) -> Tensor:
     check_tensor(tensor, "make_dual", "tensor")
     check_tensor(tangent, "make_dual", "tangent")
-    at = _level(level)
     for each in (tensor, tangent):
         if each.dtype.kind < FLOATING:
             raise ValueError(

@@ -5,168 +5,30 @@ from __future__ import annotations
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Container, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from nbgrad._tensor import Tensor
+from nbgrad.autograd.context import (
+    CallNode,
+    FunctionCtx,
+    OutputNode,
+    as_tuple,
+    form_of,
+    position_of,
+)
 from nbgrad.core.dtypes import FLOATING
-from nbgrad.core.spec import Spec
-from nbgrad.graph import anomaly, forward
-from nbgrad.graph.base import alias, allocate, as_class, note_write, ordinary
+from nbgrad.graph import anomaly, batching, forward
+from nbgrad.graph.base import alias, as_class, note_write
 from nbgrad.graph.engine import Slots
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.mutation import (
     check_history_is_writable,
-    refreshed,
     rewrite_history,
     rewrite_tangent,
 )
-from nbgrad.graph.node import Edge, Node, attach, with_history, without_history
-from nbgrad.graph.overrides import places_itself, takes_part
-
-
-class FunctionCtx:
-    """What a `Function`'s ``forward`` leaves for its derivatives. Any attribute may be set on it."""
-
-    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self._for_backward: tuple[Any, ...] = ()
-        self._for_forward: tuple[Any, ...] = ()
-        self._dirty: tuple[Tensor, ...] = ()
-        self._non_differentiable: tuple[Tensor, ...] = ()
-        self._materializes = True
-        self._unpack: Callable[[], tuple[Any, ...]] = tuple
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        """Keep tensors for ``backward``, which is refused if one has been modified meanwhile."""
-        self._for_backward = _checked(tensors, "save_for_backward")
-
-    def save_for_forward(self, *tensors: Tensor | None) -> None:
-        """Keep tensors for ``jvp``."""
-        self._for_forward = _checked(tensors, "save_for_forward")
-
-    @property
-    def saved_tensors(self) -> tuple[Any, ...]:
-        return self._unpack()
-
-    def mark_dirty(self, *tensors: Tensor) -> None:
-        """Declare the inputs that ``forward`` modified in place. It must return them too."""
-        self._dirty = _checked(tensors, "mark_dirty")
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._non_differentiable = _checked(tensors, "mark_non_differentiable")
-
-    def set_materialize_grads(self, value: bool) -> None:
-        """With False, an absent gradient or tangent arrives as None, not as zeros."""
-        self._materializes = value
-
-    def _or_zeros(self, tensor: Tensor | None, form: Spec | None) -> Tensor | None:
-        if tensor is not None:
-            return ordinary(tensor)
-        return allocate(form).zero_() if form is not None and self._materializes else None
-
-
-def _checked(tensors: tuple[Any, ...], method: str) -> tuple[Any, ...]:
-    for position, tensor in enumerate(tensors):
-        if tensor is not None and not isinstance(tensor, Tensor):
-            raise TypeError(
-                f"{method} can only take tensors, but argument {position} is of type {type(tensor).__name__}"
-            )
-    return tensors
-
-
-def _position(tensor: Any, among: Sequence[Any]) -> int | None:
-    return next((index for index, each in enumerate(among) if each is tensor), None)
-
-
-def _form(value: Any) -> Spec | None:
-    return value._spec.form if isinstance(value, Tensor) else None
-
-
-def _as_tuple(values: Any) -> tuple[Any, ...]:
-    return values if isinstance(values, tuple) else (values,)
-
-
-class _Call(Node):
-    """One call of a Function. Its gradient is a `Slots`, which its `_Output` nodes fill."""
-
-    def __init__(self, function: type[Function], ctx: FunctionCtx, inputs: Sequence[Any]) -> None:
-        tracked = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
-        self._start([inputs[index]._node for index in tracked])
-        self.function, self.ctx = function, ctx
-        self.input_is_tensor = [isinstance(each, Tensor) for each in inputs]
-        self.input_edges = [
-            Edge(index, inputs[index]._spec.form, places_itself(inputs[index])) for index in tracked
-        ]
-        self.output_forms: list[Spec | None] = []
-        self.saved_outputs: dict[int, tuple[int, weakref.ref[_Output]]] = {}
-
-    def name(self) -> str:
-        return f"{self.function.__name__}Backward"
-
-    def edges(self) -> Sequence[Edge]:
-        return self.input_edges
-
-    def keep(
-        self, tensors: Sequence[Any], outputs: Sequence[Any], nodes: dict[int, _Output]
-    ) -> None:
-        """Save tensors, the outputs among them without the history that would make a cycle."""
-        saved = list(tensors)
-        for index, tensor in enumerate(tensors):
-            position = _position(tensor, outputs)
-            if position in nodes:
-                saved[index] = without_history(tensor)
-                self.saved_outputs[index] = position, weakref.ref(nodes[position])
-        self.saved = tuple(saved)
-
-    def saved_tensors(self) -> tuple[Any, ...]:
-        self.check_saved()
-        saved = list(self.saved)
-        for index, (position, reference) in self.saved_outputs.items():
-            saved[index] = with_history(saved[index], reference() or _Output(self, position))
-        return tuple(saved)
-
-    def pull(self, g: Slots, unwanted: Container[Node]) -> Sequence[Any]:
-        ctx, count = self.ctx, len(self.input_is_tensor)
-        arriving = [
-            ctx._or_zeros(g.get(index), form) for index, form in enumerate(self.output_forms)
-        ]
-        returned = self.function.backward(ctx, *arriving)
-        gradients = tuple(returned) if isinstance(returned, list) else _as_tuple(returned)
-        if len(gradients) < count or any(extra is not None for extra in gradients[count:]):
-            raise RuntimeError(
-                f"function {self.name()} returned an incorrect number of gradients (expected {count}, "
-                f"got {len(gradients)})"
-            )
-        for index, (gradient, is_tensor) in enumerate(zip(gradients, self.input_is_tensor)):
-            if gradient is not None and not (is_tensor and isinstance(gradient, Tensor)):
-                raise (TypeError if is_tensor else RuntimeError)(
-                    f"function {self.name()} returned a {type(gradient).__name__} as the gradient at "
-                    f"index {index}, which must be {'a Tensor or ' * is_tensor}None"
-                )
-        chosen = (gradients[edge.index] for edge in self.input_edges)
-        return [None if gradient is None else refreshed(gradient) for gradient in chosen]
-
-
-class _Output(Node):
-    """One output of a call."""
-
-    def __init__(self, call: _Call, position: int) -> None:
-        self._start([call])
-        self.call, self.position = call, position
-
-    def name(self) -> str:
-        return self.call.name()
-
-    @property
-    def next_functions(self) -> tuple[tuple[Node, int], ...]:
-        return self.call.next_functions
-
-    def edges(self) -> Sequence[Any]:
-        return [None]
-
-    def pull(self, g: Tensor, unwanted: Container[Node]) -> Sequence[Any]:
-        return [Slots({self.position: g})]
+from nbgrad.graph.node import attach
+from nbgrad.graph.overrides import takes_part
 
 
 class Function:
@@ -201,67 +63,189 @@ class Function:
     def jvp(ctx: Any, *tangents: Any) -> Any:
         raise NotImplementedError("You must implement the jvp function to use forward mode AD.")
 
+    # Under vmap, `forward` runs on samples, unless a static method
+    # `vmap(info, in_dims, *inputs) -> (output, out_dims)` takes whole batches.
+    vmap: Any = None
+    generate_vmap_rule = True
+
     @classmethod
     def apply(cls, *inputs: Any, **keywords: Any) -> Any:
-        separate_setup = cls.setup_context is not Function.setup_context
-        if separate_setup:
+        if cls.setup_context is not Function.setup_context:
             bound = inspect.signature(cls.forward).bind(*inputs, **keywords)
             bound.apply_defaults()
             inputs, keywords = bound.args, bound.kwargs
         if keywords:
             raise TypeError("apply() takes no keyword arguments")
-        ctx = FunctionCtx(tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs))
+        return _Application(cls, inputs).run()
+
+
+class VmapInfo(NamedTuple):
+    batch_size: int
+    randomness: str
+
+
+class _Application:
+    """Runs a Function's ``forward``, then ties its outputs to each kind of differentiation."""
+
+    def __init__(self, function: type[Function], inputs: tuple[Any, ...]) -> None:
+        self.function, self.inputs = function, inputs
+        self.ctx = FunctionCtx(tuple(isinstance(x, Tensor) and x.requires_grad for x in inputs))
+        self.batch = batching.innermost(inputs)
+
+    def run(self) -> Any:
+        ctx = self.ctx
         with differentiating(False, False):
-            returned = cls.forward(*inputs) if separate_setup else cls.forward(ctx, *inputs)
-            if separate_setup:
-                cls.setup_context(ctx, inputs, returned)
-        raw = _as_tuple(returned)
+            returned = self._forward()
+        self.raw = raw = as_tuple(returned)
         for dirty in ctx._dirty:
-            if _position(dirty, inputs) is None or _position(dirty, raw) is None:
+            if position_of(dirty, self.inputs) is None or position_of(dirty, raw) is None:
                 raise RuntimeError(
                     "a tensor marked as dirty must be both an input and an output of the Function"
                 )
             check_history_is_writable(dirty)
             note_write(dirty)
-        outputs = [_own(each, ctx) for each in raw]
-        live = [
+        self.outputs = [_own(each, ctx) for each in raw]
+        self.live = [
             index
             for index, each in enumerate(raw)
             if isinstance(each, Tensor)
             and each.dtype.kind >= FLOATING
-            and _position(each, ctx._non_differentiable) is None
+            and position_of(each, ctx._non_differentiable) is None
         ]
-
-        def seen_as_outputs(tensors: Sequence[Any]) -> list[Any]:
-            found = [
-                None if _position(each, inputs) is not None and _position(each, ctx._dirty) is None
-                else _position(each, raw)
-                for each in tensors
-            ]  # fmt: skip
-            return [each if at is None else outputs[at] for each, at in zip(tensors, found)]
-
-        call, nodes = None, {}
-        if mode.grad_enabled and any(ctx.needs_input_grad):
-            call = _Call(cls, ctx, inputs)
-            if anomaly.Settings.enabled:
-                anomaly.note_origin(call)
-            call.output_forms = [_form(each) for each in outputs]
-            for index in live:
-                nodes[index] = _Output(call, index)
-                (rewrite_history if outputs[index] is raw[index] else attach)(
-                    outputs[index], nodes[index]
-                )
-        if mode.forward_enabled:
-            for level in forward.levels_of(inputs):
-                _push(cls, ctx, level, inputs, outputs, live, seen_as_outputs(ctx._for_forward))
+        call = (
+            CallNode(self.function, ctx, self.inputs)
+            if mode.grad_enabled and any(ctx.needs_input_grad)
+            else None
+        )
+        if self.batch is not None and self.live:
+            self._tie_batches(self.batch, call)
+        nodes = {} if call is None else self._tie_history(call)
+        for level in forward.levels_of(self.inputs) if mode.forward_enabled else ():
+            if self.batch is None or level.depth > self.batch.depth:
+                self._tie_tangents(level)
         if call is not None:
-            call.keep(seen_as_outputs(ctx._for_backward), outputs, nodes)
+            call.keep(self._seen_as_outputs(ctx._for_backward), self.outputs, nodes)
             ctx._unpack = functools.partial(_saved_by, weakref.ref(call))
         ctx._for_backward = ctx._for_forward = ctx._dirty = ctx._non_differentiable = ()
+        outputs, self.outputs, self.raw, self.inputs = self.outputs, [], (), ()
         return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
+    def _forward(self) -> Any:
+        function, level = self.function, self.batch
+        if function.setup_context is Function.setup_context:
+            return function.forward(self.ctx, *self.inputs)
+        if level is None or function.vmap is None:
+            returned = function.forward(*self.inputs)
+        else:
+            wholes, batched = batching.unwrap_at(level, self.inputs)
+            in_dims = tuple(0 if each else None for each in batched)
+            whole, out_dims = function.vmap(
+                VmapInfo(level.size, level.randomness), in_dims, *wholes
+            )
+            dims = out_dims if isinstance(out_dims, tuple) else [out_dims] * len(as_tuple(whole))
+            samples = tuple(
+                each if dim is None else batching.wrap(level, each.movedim(dim, 0))
+                for each, dim in zip(as_tuple(whole), dims)
+            )
+            returned = samples if isinstance(whole, tuple) else samples[0]
+        function.setup_context(self.ctx, self.inputs, returned)
+        return returned
 
-def _saved_by(reference: weakref.ref[_Call]) -> tuple[Any, ...]:
+    def _seen_as_outputs(self, tensors: Sequence[Any]) -> list[Any]:
+        """Saved tensors, with each that ``forward`` made replaced by its output."""
+        seen = list(tensors)
+        for index, tensor in enumerate(tensors):
+            at = position_of(tensor, self.raw)
+            if at is not None and position_of(tensor, self.inputs) is None:
+                seen[index] = self.outputs[at]
+        return seen
+
+    def _tie_history(self, call: CallNode) -> dict[int, OutputNode]:
+        if anomaly.Settings.enabled:
+            anomaly.note_origin(call)
+        call.output_forms = [form_of(each) for each in self.outputs]
+        nodes = {index: OutputNode(call, index) for index in self.live}
+        for index, node in nodes.items():
+            is_dirty = self.outputs[index] is self.raw[index]
+            (rewrite_history if is_dirty else attach)(self.outputs[index], node)
+        return nodes
+
+    def _push(self, tangents: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
+        """The tangents of the live outputs, by the Function's ``jvp``."""
+        ctx, name = self.ctx, self.function.__name__
+        ctx._unpack = lambda: tuple(saved)
+        try:
+            given = map(ctx._or_zeros, tangents, map(form_of, self.inputs))
+            results = as_tuple(self.function.jvp(ctx, *given))
+        finally:
+            ctx._unpack = tuple
+        shapes, wanted = (
+            [getattr(x, "shape", None) for x in each] for each in (results, self.outputs)
+        )
+        if len(shapes) != len(wanted) or any(
+            results[i] is not None and shapes[i] != wanted[i] for i in self.live
+        ):
+            raise RuntimeError(
+                f"{name}.jvp must return tangents of shapes {wanted}, but gave {shapes}"
+            )
+        return [results[index] for index in self.live]
+
+    def _tie_tangents(self, level: forward.Level) -> None:
+        saved = [
+            forward.primal_at(each, level) for each in self._seen_as_outputs(self.ctx._for_forward)
+        ]
+        tangents = self._push([forward.tangent_at(each, level) for each in self.inputs], saved)
+        for index, tangent in zip(self.live, tangents):
+            output, tangent = self.outputs[index], forward.primal_at(tangent, level)
+            if tangent is not None and output is self.raw[index]:
+                rewrite_tangent(output, level, tangent)
+            elif tangent is not None:
+                forward.set_tangent(output, level, forward.laid_out_for(output, tangent, copy=True))
+
+    def _tie_batches(self, level: batching.BatchLevel, call: CallNode | None) -> None:
+        """Record the call on the whole batches too, for derivatives taken outside the vmap."""
+        if self.ctx._dirty:
+            raise NotImplementedError("a Function that modifies its inputs cannot run under vmap")
+        wholes, batched = batching.unwrap_at(level, self.inputs)
+        application, live = self, self.live
+
+        def samples(values: Sequence[Any], are_batches: Sequence[bool]) -> list[Any]:
+            return [
+                batching.wrap(level, x) if x is not None and b else x
+                for x, b in zip(values, are_batches)
+            ]
+
+        def batches(values: Sequence[Any]) -> list[Any]:
+            return [None if x is None else batching.whole_of(level, x) for x in values]
+
+        class OverBatch(Function):
+            @staticmethod
+            def forward(ctx: Any, *inputs: Any) -> Any:
+                ctx.set_materialize_grads(False)
+                return tuple(batches([application.outputs[index] for index in live]))
+
+            @staticmethod
+            def vjp(ctx: Any, *gradients: Any) -> Any:
+                assert call is not None
+                arriving = zip(live, samples(gradients, [True] * len(live)))
+                results: list[Any] = [None] * len(batched)
+                for edge, whole in zip(call.edges(), batches(call.pull(Slots(arriving), ()))):
+                    results[edge.index] = (
+                        whole if whole is None or batched[edge.index] else whole.sum(0)
+                    )
+                return tuple(results)
+
+            @staticmethod
+            def jvp(ctx: Any, *tangents: Any) -> Any:
+                saved = application._seen_as_outputs(application.ctx._for_forward)
+                return tuple(batches(application._push(samples(tangents, batched), saved)))
+
+        OverBatch.__name__ = self.function.__name__
+        for index, whole in zip(live, OverBatch.apply(*wholes)):
+            self.outputs[index] = batching.wrap(level, whole)
+
+
+def _saved_by(reference: weakref.ref[CallNode]) -> tuple[Any, ...]:
     call = reference()
     if call is None:
         raise RuntimeError("the saved tensors have been freed along with their graph")
@@ -270,44 +254,11 @@ def _saved_by(reference: weakref.ref[_Call]) -> tuple[Any, ...]:
 
 def _own(output: Any, ctx: FunctionCtx) -> Any:
     """An output as a tensor that may be given a history: never one that the caller also holds."""
-    if not isinstance(output, Tensor) or _position(output, ctx._dirty) is not None:
+    if not isinstance(output, Tensor) or position_of(output, ctx._dirty) is not None:
         return output
     return as_class(
         alias(output, output._spec.untracked), type(output) if takes_part(type(output)) else Tensor
     )
-
-
-def _push(
-    function: type[Function],
-    ctx: FunctionCtx,
-    level: forward.Level,
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
-    live: Sequence[int],
-    saved: Sequence[Any],
-) -> None:
-    ctx._unpack = lambda: tuple(forward.primal_at(each, level) for each in saved)
-    tangents = [ctx._or_zeros(forward.tangent_at(each, level), _form(each)) for each in inputs]
-    try:
-        results = _as_tuple(function.jvp(ctx, *tangents))
-    finally:
-        ctx._unpack = tuple
-    if len(results) != len(outputs):
-        raise RuntimeError(
-            f"{function.__name__}.jvp returned {len(results)} tangents for {len(outputs)} outputs"
-        )
-    for index in live:
-        output, tangent = outputs[index], results[index]
-        if tangent is None:
-            continue
-        if not isinstance(tangent, Tensor) or tangent.shape != output.shape:
-            raise RuntimeError(
-                f"{function.__name__}.jvp must return a tensor of shape {list(output.shape)} at index {index}"
-            )
-        if _position(output, ctx._dirty) is not None:
-            rewrite_tangent(output, level, tangent)
-        else:
-            forward.set_tangent(output, level, forward.laid_out_for(output, tangent, copy=True))
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:

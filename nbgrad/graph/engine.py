@@ -42,6 +42,10 @@ def _reachable(roots: Collection[Node], oldest: int) -> tuple[list[Node], set[No
     return order, ends
 
 
+def leaves_under(roots: Collection[Node]) -> set[Node]:
+    return _reachable(set(roots), 0)[1]
+
+
 def _dead_ends(order: list[Node], ends: set[Node], targets: Collection[Node]) -> set[Node]:
     """The nodes through which no gradient can reach a target."""
     unwanted = ends.difference(targets)

@@ -155,6 +155,16 @@ class Module:
 
     # Traversal
 
+    def get_submodule(self, target: str) -> Module:
+        """The descendant at a dotted path. The empty path is this module."""
+        module = self
+        for name in target.split(".") if target else ():
+            child = getattr(module, name, None)
+            if not isinstance(child, Module):
+                raise AttributeError(f"{type(module).__name__} has no submodule {name!r}")
+            module = child
+        return module
+
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The direct children, each once."""
         return _distinct(item for item in self._modules.items() if item[1] is not None)

@@ -17,7 +17,6 @@ class Parameter(Tensor):
 
     __slots__ = ()
     __torch_function__ = staticmethod(overrides.disabled)
-    __torch_function__ = overrides.disabled
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Parameter:
         data = empty(0) if data is None else data
