@@ -7,8 +7,9 @@ Use it as ``import nbgrad as torch``.
 
 from math import e, inf, nan, pi
 
-from nbgrad import autograd, backends, nn, optim, testing
+from nbgrad import autograd, backends, func, nn, optim, testing
 from nbgrad._tensor import Tensor
+from nbgrad.autograd import functional as _functional
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
     enable_grad,
@@ -45,10 +46,16 @@ from nbgrad.core.formats import (
     layout,
     memory_format,
     preserve_format,
+    sparse_bsc,
+    sparse_bsr,
+    sparse_coo,
+    sparse_csc,
+    sparse_csr,
     strided,
 )
 from nbgrad.core.layout import Size
 from nbgrad.core.promotion import can_cast, promote_types
+from nbgrad.func import vmap
 from nbgrad.graph import overrides as _overrides
 from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
 from nbgrad.ops.conversion import clone, detach, resolve_conj, resolve_neg
@@ -248,6 +255,15 @@ from nbgrad.primitives.transcendental import (
     sinh,
     tan,
     tanh,
+)
+from nbgrad.serialization import load, save
+from nbgrad.sparse.construction import (
+    sparse_bsc_tensor,
+    sparse_bsr_tensor,
+    sparse_compressed_tensor,
+    sparse_coo_tensor,
+    sparse_csc_tensor,
+    sparse_csr_tensor,
 )
 
 __version__ = "0.1.0"

@@ -12,7 +12,7 @@ from nbgrad import pickling
 from nbgrad.core import dtypes, formats
 from nbgrad.core.devices import device as Device
 from nbgrad.core.layout import Size
-from nbgrad.core.spec import BATCHED
+from nbgrad.core.spec import BATCHED, SPARSE
 from nbgrad.graph import batching, mutation, overrides
 from nbgrad.graph.base import TensorBase, as_class, set_tensor_class
 from nbgrad.graph.families.maps import convert, copy_beside
@@ -39,6 +39,8 @@ from nbgrad.ops import (
 from nbgrad.primitives import arithmetic, logic, piecewise, transcendental
 from nbgrad.primitives.define import Operator, python_operator
 from nbgrad.primitives.views import restride
+from nbgrad.sparse import accessors, entries, protocols
+from nbgrad.sparse import conversion as layouts
 
 Method = Callable[..., "Tensor"]
 
@@ -98,8 +100,9 @@ class Tensor(TensorBase):
         """The number of in-place writes to this tensor's memory, through it or any view."""
         return self._aliases.version if self._aliases else 0
 
-    layout = formats.strided
-    is_sparse = False
+    layout = property(entries.layout_of)
+    is_sparse = property(lambda self: self.layout is formats.sparse_coo)
+    is_sparse_csr = property(lambda self: self.layout is formats.sparse_csr)
     is_cpu = property(lambda self: self.device.type == "cpu")
     is_cuda = property(lambda self: self.device.type == "cuda")
     is_meta = property(lambda self: self.device.type == "meta")
@@ -170,15 +173,17 @@ class Tensor(TensorBase):
         with overrides.without_interception():
             if self._spec.flags & BATCHED:
                 return f"BatchedTensor({batching.unwrap(self)!r})"
+            if self._spec.flags & SPARSE:
+                return protocols.sparse_repr(self)
             return printing.tensor_repr(self)
 
     __torch_function__: Any = classmethod(subclasses.torch_function)
     __bool__ = host.is_nonzero
     __getitem__ = indexing.getitem
     __setitem__ = indexing.setitem
-    __reduce_ex__ = pickling.reduce
+    __reduce_ex__ = protocols.reduce
     __copy__ = pickling.shallow_copy
-    __deepcopy__ = pickling.deep_copy
+    __deepcopy__ = protocols.deep_copy
 
     __add__, __radd__, __iadd__ = _operators(arithmetic.add, "add")
     __sub__, __rsub__, __isub__ = _operators(arithmetic.sub, "sub")
@@ -207,6 +212,7 @@ class Tensor(TensorBase):
     _copy_as, _copy_beside = convert, copy_beside
     _refresh = mutation.refresh
     _restride = restride
+    _add_sparse = layouts.add_gradients
 
     bool, byte = conversion.caster(dtypes.bool_), conversion.caster(dtypes.uint8)
     char, short = conversion.caster(dtypes.int8), conversion.caster(dtypes.int16)
@@ -329,6 +335,18 @@ class Tensor(TensorBase):
     is_contiguous = conversion.is_contiguous
     cpu = conversion.cpu
     type_as = conversion.type_as
+
+    to_dense = layouts.to_dense
+    to_sparse, to_sparse_coo = layouts.to_sparse, layouts.to_sparse_coo
+    to_sparse_csr, to_sparse_csc = layouts.to_sparse_csr, layouts.to_sparse_csc
+    to_sparse_bsr, to_sparse_bsc = layouts.to_sparse_bsr, layouts.to_sparse_bsc
+    sparse_mask = layouts.sparse_mask
+    indices, _indices = accessors.indices, accessors.raw_indices
+    values, _values = accessors.values, accessors.raw_values
+    crow_indices, col_indices = accessors.crow_indices, accessors.col_indices
+    ccol_indices, row_indices = accessors.ccol_indices, accessors.row_indices
+    coalesce, is_coalesced = accessors.coalesce, accessors.is_coalesced
+    sparse_dim, dense_dim, _nnz = accessors.sparse_dim, accessors.dense_dim, accessors.nnz
 
     is_nonzero = host.is_nonzero
     item = host.item

@@ -18,6 +18,7 @@ NEG = 2  # negated
 ZERO = 4  # not at all: every element is zero
 READONLY = 8
 BATCHED = 128  # as one sample of a batch: see `graph.batching`
+SPARSE = 512  # as indices and values, which only `nbgrad.sparse` can do
 # What autograd has to do about the tensor.
 GRAD = 16  # record the operators that use it
 DUAL = 32  # carry its tangents through them

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
-from nbgrad.core.spec import BATCHED, GRAD, TRACKING, Spec
+from nbgrad.core.spec import BATCHED, GRAD, SPARSE, TRACKING, Spec
 from nbgrad.graph import anomaly
 from nbgrad.graph.base import allocate, clock, ordinary
 from nbgrad.graph.batching import batched_like
@@ -17,7 +17,7 @@ from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.node import AccumulateGrad, Edge, Node
 from nbgrad.graph.overrides import places_itself
 from nbgrad.graph.regions import CopySlices
-from nbgrad.graph.validation import check_replacement, conform
+from nbgrad.graph.validation import add_gradients, check_replacement, conform, layout_suits, strided
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -134,7 +134,8 @@ class BackwardPass:
 
     def _pull_edge(self, node: Node, parent: Node, edge: Edge, g: Tensor) -> None:
         """Follow an edge for which no fused pull is known yet, or none exists."""
-        rule, spec, addend = node.rule, g._spec, self.pending.get(parent)
+        g, addend = strided(g), self.pending.get(parent)  # a primitive's rule takes no sparse ones
+        rule, spec, addend = node.rule, g._spec, None if addend is None else strided(addend)
         if addend is not None and (spec, addend._spec) not in edge.fused:  # noqa: SIM102
             if pull := rule.fuse(edge, spec, addend._spec):
                 self.pending[parent] = pull(g, *node.saved, addend)
@@ -163,6 +164,8 @@ class BackwardPass:
             g = self._buffer(node, g, node.region.holder)
         elif node.rule is None and type(g) is not Slots:
             self.exposed.add(id(g._storage))
+        elif node.rule is not None:
+            g = strided(g)
         for parent, edge, gradient in zip(node.parents, node.edges(), node.pull(g, self.unwanted)):
             if gradient is None or parent in self.unwanted:
                 continue
@@ -189,7 +192,7 @@ class BackwardPass:
                 source = f"Function {node.name()}"
                 gradient = conform(gradient, edge.form, source, edge.index, edge.places_itself)
             if anomaly.Settings.enabled:
-                anomaly.check_gradient(node, edge.index, gradient)
+                anomaly.check_gradient(node, edge.index, strided(gradient))
             self._add(parent, gradient)
 
     def _add(self, node: Node, gradient: Tensor) -> None:
@@ -197,13 +200,14 @@ class BackwardPass:
         if earlier is None:
             self.pending[node] = gradient
         else:
-            self.pending[node] = earlier + gradient
+            self.pending[node] = add_gradients(earlier, gradient)
             self.owned.add(node)
 
     def _buffer(self, node: Node, gradient: Tensor | None, holder: Spec) -> Tensor:
         """A node's gradient so far, in a tensor of this spec that may be written."""
         if gradient is None:
             return allocate(holder).zero_()
+        gradient = strided(gradient)
         if (
             node in self.owned
             and gradient._spec.with_flags(gradient._spec.flags & ~_ASIDE) is holder
@@ -231,7 +235,7 @@ class BackwardPass:
         elif hooks is not None and hooks.retained_by is not None:
             tensor = hooks.retained_by()
             if tensor is not None:
-                tensor._grad = g.clone() if tensor._grad is None else tensor._grad + g
+                tensor._grad = g.clone() if tensor._grad is None else add_gradients(tensor._grad, g)
         return g
 
     def _accumulate_into_leaf(self, node: AccumulateGrad, g: Tensor) -> None:
@@ -245,7 +249,9 @@ class BackwardPass:
         if g._spec.form is not leaf._spec.form:  # the leaf was converted after the forward pass
             g = conform(g, leaf._spec, "The graph", 0, places_itself(leaf))
         with node.lock:
-            if leaf._grad is None:
+            if (g._spec.flags | (g if leaf._grad is None else leaf._grad)._spec.flags) & SPARSE:
+                leaf._grad = self._sparse_total(leaf, g if layout_suits(g, leaf) else strided(g))
+            elif leaf._grad is None:
                 leaf._grad = self._keepable(g, leaf._spec)
             elif self.create_graph:
                 leaf._grad = leaf._grad + g
@@ -254,6 +260,14 @@ class BackwardPass:
         if node.hooks is not None:
             for hook in node.hooks.after_accumulation.current():
                 hook(leaf)
+
+    def _sparse_total(self, leaf: Tensor, g: Tensor) -> Tensor:
+        """The leaf's new ``.grad``, where the old one or ``g`` is sparse."""
+        if leaf._grad is None:
+            return g.clone()
+        if self.create_graph or leaf._grad._spec.flags & SPARSE:
+            return add_gradients(leaf._grad, g)
+        return leaf._grad.add_(strided(g))
 
     def _keepable(self, g: Tensor, leaf: Spec) -> Tensor:
         """``g`` laid out as the leaf is, in memory that nothing else uses."""
@@ -281,4 +295,4 @@ class Slots(dict[int, "Tensor"]):
 
     def merge(self, other: Slots) -> None:
         for index, gradient in other.items():
-            self[index] = self[index] + gradient if index in self else gradient
+            self[index] = add_gradients(self[index], gradient) if index in self else gradient

@@ -6,19 +6,20 @@ Checking, promotion, broadcasting and the choice of kernel happen only on a miss
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nbgrad.backends.base import Launch
 from nbgrad.core.dtypes import OF_NUMBER
-from nbgrad.core.spec import STALE, SUBCLASS, Key, Spec
+from nbgrad.core.spec import SPARSE, STALE, SUBCLASS, Key, Spec
 from nbgrad.graph.base import AnyTensor, check_tensor
 
 PLAN_LIMIT = 20_000  # over all operators; on reaching it, the cache starts afresh
 
 _tables: list[dict[Any, Launch]] = []
 _plan_count = 0
+_sparse_operators: dict[str, Launch] = {}
 
 
 def clear_plans() -> None:
@@ -58,6 +59,15 @@ def _frozen(parameter: Any) -> Any:
     return parameter
 
 
+def sparse_operator(name: str) -> Callable[[Launch], Launch]:
+    """Decorate what a `planned` operator does with a sparse tensor, given the same arguments."""
+    return lambda function: _sparse_operators.setdefault(name, function)
+
+
+def refuse_sparse(what: str) -> NoReturn:
+    raise NotImplementedError(f"{what} is not supported for sparse tensors: call to_dense() first")
+
+
 class Plans:
     """The plans of one operator, keyed by its operands' keys followed by its parameters.
 
@@ -71,6 +81,10 @@ class Plans:
 
     def find(self, keys: Sequence[Key], parameters: tuple[Any, ...] = ()) -> Launch:
         global _plan_count
+        if flags_of(keys) & SPARSE:  # never cached, so no primitive's lookup can find a plan
+            if type(self) is not Plans or self.name not in _sparse_operators:
+                refuse_sparse(f"{self.name}()")
+            return lambda tensor: _sparse_operators[self.name](tensor, *parameters)
         # A subclass's plan is kept where only a miss finds it, as that is where it is consulted.
         key = (None, *keys, *parameters) if flags_of(keys) & SUBCLASS else (*keys, *parameters)
         plan = self.table.get(key)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.core import layout
-from nbgrad.core.spec import Spec
+from nbgrad.core import formats, layout
+from nbgrad.core.spec import SPARSE, Spec
 from nbgrad.graph.base import AnyTensor
 from nbgrad.graph.overrides import places_itself
 
@@ -49,6 +49,21 @@ def conform(gradient: Tensor, wanted: Spec, source: str, index: int, exempt: boo
         if not exempt:
             raise invalid(f"expected device {wanted.device} but got {gradient._spec.device}")
     return gradient
+
+
+def strided(gradient: Tensor) -> Tensor:
+    return gradient.to_dense(masked_grad=False) if gradient._spec.flags & SPARSE else gradient
+
+
+def add_gradients(first: Tensor, second: Tensor) -> Tensor:
+    if (first._spec.flags | second._spec.flags) & SPARSE:
+        return first._add_sparse(second)
+    return first + second
+
+
+def layout_suits(gradient: Tensor, tensor: Tensor) -> bool:
+    """Whether a gradient's layout may be assigned to a tensor's ``.grad``."""
+    return gradient.layout is tensor.layout or gradient.layout is formats.sparse_coo
 
 
 def check_replacement(new: Any, old: Spec, what: str) -> None:

@@ -14,11 +14,12 @@ from nbgrad.core.devices import HOST, defaults
 from nbgrad.core.dtypes import INTEGER, OF_NUMBER
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import MAX_EXTENT, as_int, as_ints
-from nbgrad.core.spec import BATCHED, Spec, spec_of
+from nbgrad.core.spec import BATCHED, SPARSE, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, allocate, check_tensor, zero_tensor
 from nbgrad.graph.batching import batched_like
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.out import deliver
+from nbgrad.graph.plans import refuse_sparse
 from nbgrad.ops import host
 from nbgrad.ops.scalars import as_fill_value, as_number, as_real
 from nbgrad.primitives import generated
@@ -52,7 +53,7 @@ def finish(
 ) -> Tensor:
     """Make a tensor of a shape, or like a spec, under the keywords that every factory has."""
     if layout is not None and layout is not formats.strided:
-        raise NotImplementedError(f"only the strided layout is supported, but got {layout!r}")
+        raise NotImplementedError(f"a factory cannot make the layout {layout!r}: use to_sparse()")
     if pin_memory:
         raise RuntimeError("pin_memory=True needs an accelerator, and there is none")
     if out is not None:
@@ -78,6 +79,8 @@ def _following(maker: Maker, model: Tensor) -> Maker:
 
 def finish_like(maker: Maker, function: str, model: Tensor, **options: Any) -> Tensor:
     check_tensor(model, function)
+    if model._spec.flags & SPARSE and options.get("layout") is not formats.strided:
+        refuse_sparse(f"{function}()")
     return finish(_following(maker, model), model._spec, **options)
 
 

@@ -14,7 +14,7 @@ from nbgrad.graph.families.maps import convert
 from nbgrad.graph.hooks import RemovableHandle
 from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.node import AccumulateGrad, Node, attach
-from nbgrad.graph.validation import check_replacement
+from nbgrad.graph.validation import check_replacement, layout_suits
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -76,6 +76,10 @@ def set_grad(self: Tensor, value: Tensor | None) -> None:
         if value is self:
             raise RuntimeError("can't assign a tensor as its own grad")
         check_replacement(value, self._spec, "the assigned grad")
+        if not layout_suits(value, self):
+            raise RuntimeError(
+                f"the assigned grad has the layout {value.layout}, but the tensor has {self.layout}"
+            )
         value = ordinary(value)
     self._grad = value
 

@@ -13,12 +13,12 @@ from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import FROM_NUMPY, OF_NUMBER, bfloat16, float32
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import promote_types
-from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, ZERO, spec_of
+from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, SPARSE, ZERO, spec_of
 from nbgrad.graph.base import AnyTensor, alias, check_tensor, make
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
-from nbgrad.graph.plans import as_operand
+from nbgrad.graph.plans import as_operand, refuse_sparse
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -70,6 +70,8 @@ def _shared_array(tensor: Tensor) -> NDArray:
             "vmap: a batched tensor stands for many values, so it cannot be read by item(), bool(), "
             "tolist() or numpy(), nor decide a shape as in nonzero(). Use where() to choose."
         )
+    if spec.flags & SPARSE:
+        refuse_sparse("reading the elements")
     memory = backend_of(spec.device).download(tensor._storage)
     if not spec.numel:
         return np.empty(spec.shape, spec.dtype.numpy)
@@ -131,6 +133,8 @@ def tolist(self: Tensor) -> Any:
 
 def data_ptr(self: Tensor) -> int:
     """The address of the first element; 0 for a tensor with no memory."""
+    if self._spec.flags & SPARSE:
+        refuse_sparse("data_ptr()")
     if not isinstance(self._storage, np.ndarray) or not self._spec.numel:
         return 0
     return int(self._storage.ctypes.data) + self._offset * self._spec.dtype.itemsize

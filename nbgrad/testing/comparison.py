@@ -94,8 +94,9 @@ def _value_mismatch(
         relative = absolute / scale
     if not wrong.any():
         return None
+    subject = "Tensor-likes" if actual.ndim else "Scalars"
     lines = [
-        f"{'Tensor-likes' if actual.ndim else 'Scalars'} are not {'equal' if exact else 'close'}!\n",
+        f"{subject} are not {'equal' if exact else 'close'}!\n",
         f"Mismatched elements: {wrong.sum()} / {wrong.size} ({wrong.mean():.1%})",
     ]
     for kind, errors, limit in (("absolute", absolute, atol), ("relative", relative, rtol)):

@@ -130,7 +130,7 @@ def gradgradcheck(
     fast_mode: bool = False,
     masked: bool = False,
 ) -> bool:
-    """`gradcheck` of the backward pass of ``func``, as a function of the inputs and ``grad_outputs``.
+    """`gradcheck` of ``func``'s backward pass, as a function of the inputs and ``grad_outputs``.
 
     A failure numbers the ``grad_outputs`` after the inputs, and output *n* is the gradient of input
     *n*. By default they are random, and with ``gen_non_contig_grad_outputs`` not contiguous.

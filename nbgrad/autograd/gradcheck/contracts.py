@@ -61,19 +61,20 @@ def _function_calls(outputs: Sequence[Space]) -> list[Node]:
 
 
 def check_absent_gradients(problem: Problem) -> None:
-    """Run backward with no gradient for any output, then with none for each and zeros for the rest."""
-    outputs, targets = problem.outputs, [input.tensor._node for input in problem.inputs]
+    """Run backward with no gradient at all, then with none for one output and zeros for the rest."""
+    outputs = problem.outputs
+    targets: list[Any] = [input.tensor._node for input in problem.inputs]
     cases: list[tuple[str, list[Space]]] = [("any output", [])]
     for absent in outputs if len(outputs) > 1 else ():
         cases.append((f"output {absent.position}", [o for o in outputs if o is not absent]))
     for name, present in cases:
-        run = BackwardPass(set(filter(None, targets)), False, retain=True, create_graph=False)
+        run = BackwardPass(set(targets), False, retain=True, create_graph=False)
         # The engine would skip a Function that no gradient reaches, and so hide its fault.
         run.pending.update({call: Slots() for call in _function_calls(outputs)})
         what = f"Expected backward function to handle undefined output grads (none for {name})"
         with _blaming(what, "check_undefined_grad"):
             run.run([each.tensor for each in present], [each.zeros() for each in present])
-        _require_zeros(what, problem, [node and run.found.get(node) for node in targets])
+        _require_zeros(what, problem, [run.found.get(node) for node in targets])
 
 
 def check_absent_tangents(problem: Problem) -> None:

@@ -76,7 +76,7 @@ def check_entries(problem: Problem, modes: list[bool]) -> None:
 
 
 def _narrowed(probe: NDArray, error: Callable[[NDArray], float]) -> int:
-    """A coordinate to blame for a probe's error, found by keeping the worse half again and again."""
+    """A coordinate to blame for a probe's error, found by bisection."""
 
     def error_within(kept: NDArray) -> float:
         part = np.zeros_like(probe)

@@ -145,7 +145,7 @@ class Problem:
                 raise GradcheckError(
                     f"Backward is not reentrant: two passes from output {output.position} gave "
                     f"{first[at]} and {second[at]} for {input.describe(at)} of input "
-                    f"{input.position}. If that is expected, raise nondet_tol, which is {tolerance}."
+                    f"{input.position}. If that is expected, raise nondet_tol from {tolerance}."
                 )
         return runs[0]
 
