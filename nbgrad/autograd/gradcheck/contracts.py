@@ -61,7 +61,7 @@ def _function_calls(outputs: Sequence[Space]) -> list[Node]:
 
 
 def check_absent_gradients(problem: Problem) -> None:
-    """Run backward with no gradient at all, then with none for one output and zeros for the rest."""
+    """Run backward with no gradient at all, then with zeros for all outputs but one."""
     outputs = problem.outputs
     targets: list[Any] = [input.tensor._node for input in problem.inputs]
     cases: list[tuple[str, list[Space]]] = [("any output", [])]
