@@ -265,6 +265,15 @@ def test_misuse_is_refused(case):
         action()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_anomaly_detection_names_the_node_that_made_a_nan():
+    with nbgrad.autograd.set_detect_anomaly(True):
+        assert nbgrad.is_anomaly_enabled()
+        with pytest.raises(RuntimeError, match=r"SqrtBackward.*nan"):
+            leaf(-1.0).sqrt().backward()
+    assert not nbgrad.is_anomaly_enabled()
+
+
 def test_grad_modes_nest_and_are_restored():
     x = leaf(1.0)
     with nbgrad.no_grad():

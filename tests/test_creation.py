@@ -87,3 +87,12 @@ def test_meta_tensors_need_no_memory():
     x = nbgrad.empty(2**25, 2**25, device="meta", requires_grad=True)
     (x @ x).tanh().sum().backward()
     assert x.grad.is_meta and x.grad.shape == x.shape
+
+
+def test_factories_follow_the_default_device():
+    nbgrad.set_default_device("meta")
+    try:
+        assert nbgrad.get_default_device() == nbgrad.ones(1).device == nbgrad.device("meta")
+    finally:
+        nbgrad.set_default_device(None)
+    assert nbgrad.get_default_device() == nbgrad.ones(1).device == nbgrad.device("cpu")

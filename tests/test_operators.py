@@ -250,3 +250,24 @@ def test_in_place_derivatives_match_finite_differences(op, device):
         return in_place(op, sample.replace(inputs, [target.clone(), *others]))
 
     check_derivatives(function, inputs)
+
+
+@over(op for op in differentiable_in("float64") if op.name != "%")  # PyTorch lacks number % tensor
+def test_gradients_at_ties_and_zeros_match_torch(op, device, torch):
+    """Where finite differences cannot judge, the choice of subgradient is PyTorch's."""
+
+    def gradients(arrays, lib, device):
+        sample = arrays.tensors(device=device, lib=lib)
+        inputs = [x.requires_grad_() for x in sample.find(lib.Tensor) if x.is_floating_point()]
+        for y in outputs(op(sample, lib)):
+            if y.requires_grad:
+                y.backward(lib.ones_like(y), retain_graph=True)
+        return [lib.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+
+    def coarsened(array):
+        return np.asarray(np.round(array / 2)) if array.dtype.kind == "f" else array
+
+    for arrays in op.arrays("float64"):
+        arrays = arrays.map(np.ndarray, coarsened)
+        for ours, theirs in zip(gradients(arrays, nbgrad, device), gradients(arrays, torch, "cpu")):
+            assert_close(ours, theirs, arrays)
