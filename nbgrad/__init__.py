@@ -9,7 +9,6 @@ from math import e, inf, nan, pi
 
 from nbgrad import autograd, backends, func, nn, optim, testing
 from nbgrad._tensor import Tensor
-from nbgrad.autograd import functional as _functional
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
     enable_grad,

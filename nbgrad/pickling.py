@@ -37,7 +37,7 @@ def rebuild_tensor(
     return as_class(tensor, cls).requires_grad_(requires_grad)
 
 
-def _attributes(tensor: Tensor) -> dict[str, Any]:
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if name != "_leaf_node"}
 
 
@@ -53,14 +53,14 @@ def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:
         str(self.device),
         self.requires_grad,
     )
-    return rebuild_tensor, arguments, _attributes(self) or None
+    return rebuild_tensor, arguments, attributes_of(self) or None
 
 
 def shallow_copy(self: Tensor) -> Tensor:
     twin = as_class(alias(self, self._spec.untracked), type(self)).requires_grad_(
         self.requires_grad
     )
-    vars(twin).update(_attributes(self))
+    vars(twin).update(attributes_of(self))
     return twin
 
 
@@ -85,5 +85,5 @@ def deep_copy(self: Tensor, memo: dict[Any, Any]) -> Tensor:
     twin = make(spec.with_flags(spec.flags & ~(TRACKING | READONLY)), copied, self._offset, aliases)
     twin = memo[id(self)] = as_class(twin, type(self)).requires_grad_(self.requires_grad)
     twin._grad = copy.deepcopy(None if self._grad is None else self._grad.detach(), memo)
-    vars(twin).update(copy.deepcopy(_attributes(self), memo))
+    vars(twin).update(copy.deepcopy(attributes_of(self), memo))
     return twin

@@ -1,6 +1,6 @@
 """Automatic differentiation."""
 
-from nbgrad.autograd import forward_ad
+from nbgrad.autograd import forward_ad, functional
 from nbgrad.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from nbgrad.autograd.function import Function, once_differentiable
 from nbgrad.autograd.grad_mode import enable_grad, inference_mode, no_grad, set_grad_enabled
@@ -14,6 +14,7 @@ __all__ = [
     "detect_anomaly",
     "enable_grad",
     "forward_ad",
+    "functional",
     "grad",
     "gradcheck",
     "gradgradcheck",

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nbgrad._tensor import Tensor
-from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import ZERO
 from nbgrad.graph import forward
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.mutation import refreshed
+from nbgrad.ops.gradients import make_dual_at
 
 
 class _Open(threading.local):
@@ -67,28 +67,6 @@ def _level(number: int | None) -> forward.Level:
 def make_dual(tensor: Tensor, tangent: Tensor, *, level: int | None = None) -> Tensor:
     """A view of ``tensor`` that has a tangent, at the innermost level unless one is named."""
     return make_dual_at(_level(level), tensor, tangent)
-
-
-def make_dual_at(at: forward.Level, tensor: Tensor, tangent: Tensor) -> Tensor:
-    check_tensor(tensor, "make_dual", "tensor")
-    check_tensor(tangent, "make_dual", "tangent")
-    for each in (tensor, tangent):
-        if each.dtype.kind < FLOATING:
-            raise ValueError(
-                f"Expected primal and tangent to be floating point or complex, but got: {each.dtype}"
-            )
-        if forward.tangent_at(refreshed(each), at) is not None:
-            raise RuntimeError(
-                "Making a dual Tensor based on a Tensor that already has a tangent at that level"
-            )
-    if (tangent.shape, tangent.device) != (tensor.shape, tensor.device):
-        raise RuntimeError(
-            f"Trying to set a forward gradient of size {list(tangent.shape)} on {tangent.device} for "
-            f"a tensor of size {list(tensor.shape)} on {tensor.device}"
-        )
-    dual = tensor[...]
-    forward.set_tangent(dual, at, forward.laid_out_for(dual, tangent))
-    return dual
 
 
 class UnpackedDualTensor(NamedTuple):

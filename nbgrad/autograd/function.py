@@ -18,6 +18,7 @@ from nbgrad.autograd.context import (
     position_of,
 )
 from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.spec import DUAL, GRAD
 from nbgrad.graph import anomaly, batching, forward
 from nbgrad.graph.base import alias, as_class, note_write
 from nbgrad.graph.engine import Slots
@@ -104,7 +105,7 @@ class _Application:
                 )
             check_history_is_writable(dirty)
             note_write(dirty)
-        self.outputs = [_own(each, ctx) for each in raw]
+        self.outputs = [self._own(each) for each in raw]
         self.live = [
             index
             for index, each in enumerate(raw)
@@ -150,6 +151,17 @@ class _Application:
             returned = samples if isinstance(whole, tuple) else samples[0]
         function.setup_context(self.ctx, self.inputs, returned)
         return returned
+
+    def _own(self, output: Any) -> Any:
+        """An output as a tensor that may be given a history: never one that the caller also holds."""
+        if not isinstance(output, Tensor) or position_of(output, self.ctx._dirty) is not None:
+            return output
+        own = alias(output, output._spec.untracked)
+        if any(
+            getattr(x, "_storage", None) is own._storage for x in self.inputs if _is_followed(x)
+        ):
+            own = own.clone()  # or a write to one would change the other behind its history's back
+        return as_class(own, type(output) if takes_part(type(output)) else Tensor)
 
     def _seen_as_outputs(self, tensors: Sequence[Any]) -> list[Any]:
         """Saved tensors, with each that ``forward`` made replaced by its output."""
@@ -252,13 +264,9 @@ def _saved_by(reference: weakref.ref[CallNode]) -> tuple[Any, ...]:
     return call.saved_tensors()
 
 
-def _own(output: Any, ctx: FunctionCtx) -> Any:
-    """An output as a tensor that may be given a history: never one that the caller also holds."""
-    if not isinstance(output, Tensor) or position_of(output, ctx._dirty) is not None:
-        return output
-    return as_class(
-        alias(output, output._spec.untracked), type(output) if takes_part(type(output)) else Tensor
-    )
+def _is_followed(value: Any) -> bool:
+    flags = value._spec.flags if isinstance(value, Tensor) else 0
+    return bool((flags & GRAD and mode.grad_enabled) or flags & DUAL)
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:

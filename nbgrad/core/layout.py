@@ -35,7 +35,7 @@ class Size(tuple[int, ...]):
 
 
 def as_int(value: Any, what: str) -> int:
-    if type(value) is bool or not hasattr(value, "__index__"):
+    if not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an int, not {type(value).__name__}")
     return operator.index(value)
 

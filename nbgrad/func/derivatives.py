@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from nbgrad._tensor import Tensor
-from nbgrad.autograd import reverse
-from nbgrad.autograd.forward_ad import make_dual_at
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import GRAD
 from nbgrad.func import trees
@@ -23,6 +21,7 @@ from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.node import Node
 from nbgrad.ops.creation import zeros_like
+from nbgrad.ops.gradients import differentiate, make_dual_at
 
 
 def positions(argnums: Any, count: int) -> tuple[int, ...]:
@@ -96,6 +95,7 @@ class Tape:
         self.primals = primals
         with differentiating(True, mode.forward_enabled):
             self.inputs = [_watched(each) for each in trees.tensors(primals, f"{name}: each input")]
+            self.nodes = [each._node for each in self.inputs]
             result = func(*trees.refilled(primals, self.inputs))
         output, aux = split_aux(result, has_aux, name)
         self.outputs = trees.tensors(output, f"{name}: the output")
@@ -103,7 +103,7 @@ class Tape:
         if mode.grad_enabled:
             seen = [each for each in trees.leaves(result) if isinstance(each, Tensor)]
             reached = leaves_under([node for each in seen for node in _histories(each)])
-            self.is_nested = not reached <= {each._node for each in self.inputs}
+            self.is_nested = not reached <= set(self.nodes)
         self.output, self.aux = (
             (output, aux) if self.is_nested else trees.mapped(_without_history, (output, aux))
         )
@@ -120,13 +120,14 @@ class Tape:
         if create_graph is None:
             is_tracked = any(any(_histories(each)) for each in cotangents if each is not None)
             create_graph = mode.grad_enabled and (self.is_nested or is_tracked)
-        found: Sequence[Any] = [None] * len(self.inputs)
+        found: dict[Any, Tensor] = {}
         if pairs:
             live, seeds = zip(*pairs)
-            found = reverse.grad(
-                live, self.inputs, seeds, retain or self.is_nested, create_graph, allow_unused=True
-            )
-        filled = [zeros_like(x) if g is None else g for x, g in zip(self.inputs, found)]
+            inputs, retain = tuple(self.inputs), retain or self.is_nested
+            found = differentiate(live, seeds, inputs, retain, create_graph, accumulate=False).found
+        filled = [
+            found[at] if at in found else zeros_like(x) for x, at in zip(self.inputs, self.nodes)
+        ]
         return trees.refilled(self.primals, filled)
 
 

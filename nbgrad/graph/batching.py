@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.core import layout
 from nbgrad.core.dtypes import bool_
-from nbgrad.core.spec import BATCHED, GRAD, STALE, TRACKING, Spec, spec_of
+from nbgrad.core.spec import BATCHED, GRAD, SPARSE, STALE, TRACKING, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, make, tick, zero_tensor
 from nbgrad.graph.forward import primal_at
 from nbgrad.graph.node import AccumulateGrad, attach, without_history
+from nbgrad.graph.plans import refuse_sparse
 from nbgrad.graph.regions import Region
 
 if TYPE_CHECKING:
@@ -69,6 +70,8 @@ def wrap_result(level: BatchLevel, whole: Tensor, sample: Spec) -> Tensor:
 
 def wrap(level: BatchLevel, whole: Tensor) -> Tensor:
     """A tensor as a sample of its first dimension."""
+    if whole._spec.flags & SPARSE:
+        refuse_sparse("vmap")
     if not layout.is_nested(whole._spec.shape, whole._spec.strides):
         whole = whole.clone()  # so that each element has an address of its own for views to name
     is_tracked, spec = whole.requires_grad, whole._spec

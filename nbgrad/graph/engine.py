@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import layout
 from nbgrad.core.spec import BATCHED, GRAD, SPARSE, TRACKING, Spec
 from nbgrad.graph import anomaly
-from nbgrad.graph.base import allocate, clock, ordinary
+from nbgrad.graph.base import clock, ordinary
 from nbgrad.graph.batching import batched_like
+from nbgrad.graph.families.maps import convert
 from nbgrad.graph.instance import Patch
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
@@ -135,18 +136,19 @@ class BackwardPass:
     def _pull_edge(self, node: Node, parent: Node, edge: Edge, g: Tensor) -> None:
         """Follow an edge for which no fused pull is known yet, or none exists."""
         g, addend = strided(g), self.pending.get(parent)  # a primitive's rule takes no sparse ones
-        rule, spec, addend = node.rule, g._spec, None if addend is None else strided(addend)
-        if addend is not None and (spec, addend._spec) not in edge.fused:  # noqa: SIM102
-            if pull := rule.fuse(edge, spec, addend._spec):
-                self.pending[parent] = pull(g, *node.saved, addend)
-                return
-        pull = edge.fused.get(spec)
-        if pull is None:
-            pull = rule.fuse(edge, spec, None)
-        gradient = (
-            pull(g, *node.saved) if pull else rule.instance.pull(edge.index, g, node.unpack())
-        )
-        self._send(node, parent, edge, gradient)
+        rule, spec, addend = node.rule, g._spec, self.pending.get(parent)
+        if (add_to := rule.fuse_patch(edge, spec)) and not (
+            addend is not None and addend._spec.flags
+        ):
+            total = self.pending[parent] = self._buffer(parent, addend, edge.form)
+            self.owned.add(parent)
+            add_to(total, g, *node.saved)
+        elif addend is not None and (pull := rule.fuse(edge, spec, addend._spec)):
+            self.pending[parent] = pull(g, *node.saved, addend)
+        elif pull := rule.fuse(edge, spec, None):
+            self._send(node, parent, edge, pull(g, *node.saved))
+        else:
+            self._send(node, parent, edge, rule.instance.pull(edge.index, g, node.unpack()))
 
     def _pull_watched(self, node: Node, g: Any) -> None:
         try:
@@ -206,7 +208,7 @@ class BackwardPass:
     def _buffer(self, node: Node, gradient: Tensor | None, holder: Spec) -> Tensor:
         """A node's gradient so far, in a tensor of this spec that may be written."""
         if gradient is None:
-            return allocate(holder).zero_()
+            return convert(0.0, holder)
         gradient = strided(gradient)
         if (
             node in self.owned

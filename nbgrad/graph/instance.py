@@ -65,6 +65,10 @@ class Instance:
         """
         return None
 
+    def fused_patch(self, index: int, g: Spec) -> Launch | None:
+        """Likewise for a `Patch`: it adds to a contiguous total, given that, the gradient and the saved."""
+        return None
+
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
         """The result's tangent. A floating operand that has none is given a zero tensor."""
         raise NotImplementedError

@@ -13,7 +13,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.promotion import can_cast
-from nbgrad.core.spec import BATCHED, DUAL, GRAD, READONLY, STALE, ZERO, Key, Spec
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, READONLY, SPARSE, STALE, ZERO, Key, Spec
 from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, alias, aliases_of, note_write, zero_tensor
 from nbgrad.graph.dispatch import Primitive, untracked
@@ -21,7 +21,7 @@ from nbgrad.graph.forward import levels_of, set_tangent, tangent_at, writable_ta
 from nbgrad.graph.instance import OUT, Instance
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.node import AccumulateGrad, Node, attach
-from nbgrad.graph.plans import Plans, flags_of
+from nbgrad.graph.plans import Plans, flags_of, refuse_sparse
 from nbgrad.graph.regions import CopySlices, Region, overlaps_itself
 from nbgrad.graph.weaklist import WeakList
 
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 def check_writable(spec: Spec, *, may_repeat: bool = False) -> None:
+    if spec.flags & SPARSE:
+        refuse_sparse("writing in place")
     if spec.flags & ZERO:
         raise RuntimeError(
             "ZeroTensors are immutable. Use .clone() for a tensor of zeros that can be written."

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.core.spec import BATCHED, DUAL, GRAD, ZERO, Spec
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, SPARSE, ZERO, Spec
 from nbgrad.graph.base import AnyTensor, alias, tick
 from nbgrad.graph.hooks import Hooks
 from nbgrad.graph.instance import OUT, Instance
@@ -18,14 +18,18 @@ if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
 
+_UNFUSIBLE = ZERO | DUAL | BATCHED | SPARSE
+
+
 class Edge:
     """The way from a node to one parent."""
 
-    __slots__ = ("form", "fused", "index", "places_itself")
+    __slots__ = ("form", "fused", "index", "patches", "places_itself")
 
     def __init__(self, index: int, form: Spec, places_itself: bool = False) -> None:
         self.index, self.form, self.places_itself = index, form, places_itself
         self.fused: dict[Any, Any] = {}  # by the gradient's spec, paired with an addend's if any
+        self.patches: dict[Spec, Any] = {}
 
 
 class Rule:
@@ -43,18 +47,26 @@ class Rule:
             ZERO | BATCHED
         )
 
+    def _can_fuse(self, g: Spec) -> bool:
+        return self.fusible and g.form is self.instance.result.form and not g.flags & _UNFUSIBLE
+
     def fuse(self, edge: Edge, g: Spec, addend: Spec | None) -> Any:
-        """Find and remember the instance's fused pull; False if there is none."""
-        pull = None
-        if (
-            self.fusible
-            and g.form is self.instance.result.form
-            and (addend is None or addend.form is edge.form)
-            and not flags_of([g, addend or g]) & (ZERO | DUAL | BATCHED)
-        ):
-            pull = self.instance.fused_pull(edge.index, g, self.saved, addend)
-        edge.fused[g if addend is None else (g, addend)] = pull or False
-        return pull or False
+        """The instance's fused pull, or False if there is none."""
+        key = g if addend is None else (g, addend)
+        if key not in edge.fused:
+            fits = addend is None or (addend.form is edge.form and not addend.flags & _UNFUSIBLE)
+            pull = (
+                fits
+                and self._can_fuse(g)
+                and self.instance.fused_pull(edge.index, g, self.saved, addend)
+            )
+            edge.fused[key] = pull or False
+        return edge.fused[key]
+
+    def fuse_patch(self, edge: Edge, g: Spec) -> Any:
+        if g not in edge.patches:
+            edge.patches[g] = self._can_fuse(g) and self.instance.fused_patch(edge.index, g)
+        return edge.patches[g]
 
 
 class Node:

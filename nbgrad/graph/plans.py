@@ -50,12 +50,19 @@ def flags_of(keys: Sequence[Key]) -> int:
     return flags
 
 
+def refuse_float(name: str, parameter: Any) -> NoReturn:
+    """No parameter is a float. This cannot wait for a miss, as 1.0 would find the plan for 1."""
+    raise TypeError(f"{name}: expected an int, not a float, but got {parameter}")
+
+
 def _frozen(parameter: Any) -> Any:
     """A parameter as a value that can be a key and will not change."""
     if isinstance(parameter, (tuple, list, range)):
         return tuple([_frozen(item) for item in parameter])
     if isinstance(parameter, (AnyTensor, np.generic, np.ndarray)):
         return _frozen(parameter.tolist())
+    if type(parameter) is float:
+        refuse_float("index or size", parameter)
     return parameter
 
 
@@ -109,9 +116,14 @@ class Plans:
         return self.find([key_of(operand) for operand in plain], _frozen(parameters))(*plain)
 
     def call(self, operands: Sequence[Any], *parameters: Any) -> Any:
+        if parameters and type(parameters[0]) is float:
+            refuse_float(self.name, parameters[0])
+        key = []
+        for operand in operands:  # quicker than a comprehension, which is a call before Python 3.12
+            key.append(getattr(operand, "_spec", type(operand)))
         try:
-            plan = self.table[(*[getattr(o, "_spec", type(o)) for o in operands], *parameters)]
-        except (KeyError, TypeError):
+            plan = self.table.get(tuple(key) + parameters)
+        except TypeError:
             plan = None
         return self.miss(operands, parameters) if plan is None else plan(*operands)
 
@@ -120,6 +132,10 @@ class Plans:
         lookup, miss, name = self.table.get, self.miss, self.name
 
         def call(tensor: Any, *parameters: Any) -> Any:
+            for parameter in parameters:
+                kind = type(parameter)
+                if kind is float or (kind is tuple and float in map(type, parameter)):
+                    refuse_float(name, parameter)
             try:
                 plan = lookup((tensor._spec,) + parameters)  # noqa: RUF005 - this is quicker
             except (AttributeError, TypeError):

@@ -9,6 +9,7 @@ from typing import Any, Self
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import no_grad
 from nbgrad.core import dtypes
+from nbgrad.core.formats import strided
 from nbgrad.graph.hooks import RemovableHandle
 from nbgrad.nn import state
 from nbgrad.nn.hooks import ForwardHooks, Hook
@@ -22,8 +23,10 @@ def clear_gradients(tensors: Iterable[Tensor], set_to_none: bool) -> None:
     for tensor in tensors:
         if set_to_none:
             tensor.grad = None
-        elif tensor.grad is not None:
+        elif tensor.grad is not None and tensor.grad.layout is strided:
             tensor.grad.detach_().zero_()
+        elif tensor.grad is not None:
+            tensor.grad.detach_().values().zero_()
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from nbgrad._tensor import Tensor
 from nbgrad.graph import overrides
-from nbgrad.graph import overrides
 from nbgrad.graph.base import as_class, check_tensor
 from nbgrad.ops.creation import empty
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import FLOATING, INTEGER, bool_
 from nbgrad.core.promotion import common_dtype
-from nbgrad.graph.base import check_tensor
+from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.out import deliver
 from nbgrad.graph.plans import as_operand, key_of
 from nbgrad.ops.scalars import as_fill_value, as_real
@@ -84,8 +84,7 @@ def _power(base: Any, exponent: Any) -> Operator:
     kind = type(exponent)
     if kind is not int and kind is not float:
         return arithmetic.power
-    check_tensor(base, "pow")
-    if kind is int and exponent < 0 and base._spec.dtype.kind <= INTEGER:
+    if kind is int and exponent < 0 and isinstance(base, AnyTensor) and base.dtype.kind <= INTEGER:
         raise RuntimeError(
             f"Integers to negative integer powers are not allowed, but got {exponent}"
         )
@@ -102,7 +101,7 @@ def pow_(self: Tensor, exponent: Any) -> Tensor:
 
 
 def power_operator(self: Tensor, exponent: Any) -> Tensor:
-    operand = as_operand(exponent)
+    operand = exponent if type(exponent) in dtypes.OF_NUMBER else as_operand(exponent)
     return NotImplemented if operand is None else _power(self, operand)(self, operand)
 
 

@@ -1,14 +1,15 @@
-"""A tensor's own part in reverse mode: ``requires_grad``, ``grad``, hooks, and starting a pass."""
+"""A tensor's part in differentiation: ``requires_grad``, ``grad``, hooks, passes and tangents."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import GRAD, STALE
-from nbgrad.graph.base import AnyTensor, ordinary
+from nbgrad.graph import forward
+from nbgrad.graph.base import AnyTensor, check_tensor, ordinary
 from nbgrad.graph.engine import BackwardPass
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.hooks import RemovableHandle
@@ -124,9 +125,7 @@ def retains_grad(self: Tensor) -> bool:
 
 def as_tensors(given: Any, what: str, *, optional: bool = False) -> tuple[Any, ...]:
     tensors = (
-        (given,)
-        if isinstance(given, AnyTensor) or not isinstance(given, Iterable)
-        else tuple(given)
+        (given,) if isinstance(given, AnyTensor) or not hasattr(given, "__iter__") else tuple(given)
     )
     for tensor in tensors:
         if isinstance(tensor, AnyTensor):
@@ -199,3 +198,26 @@ def backward(
     """Add this tensor's gradient to the ``grad`` of each leaf it depends on, or of ``inputs``."""
     targets = None if inputs is None else as_tensors(inputs, "inputs")
     differentiate(self, gradient, targets, retain_graph, create_graph, accumulate=True)
+
+
+def make_dual_at(at: forward.Level, tensor: Tensor, tangent: Tensor) -> Tensor:
+    """A view of ``tensor`` that has a tangent at a level."""
+    check_tensor(tensor, "make_dual", "tensor")
+    check_tensor(tangent, "make_dual", "tangent")
+    for each in (tensor, tangent):
+        if each.dtype.kind < FLOATING:
+            raise ValueError(
+                f"Expected primal and tangent to be floating point or complex, but got: {each.dtype}"
+            )
+        if forward.tangent_at(refreshed(each), at) is not None:
+            raise RuntimeError(
+                "Making a dual Tensor based on a Tensor that already has a tangent at that level"
+            )
+    if (tangent.shape, tangent.device) != (tensor.shape, tensor.device):
+        raise RuntimeError(
+            f"Trying to set a forward gradient of size {list(tangent.shape)} on {tangent.device} for "
+            f"a tensor of size {list(tensor.shape)} on {tensor.device}"
+        )
+    dual = tensor[...]
+    forward.set_tangent(dual, at, forward.laid_out_for(dual, tangent))
+    return dual

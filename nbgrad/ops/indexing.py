@@ -12,6 +12,7 @@ from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import INTEGER, bool_, int32, int64, uint8
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.families.indexed import Style
+from nbgrad.graph.plans import refuse_float
 from nbgrad.ops import host
 from nbgrad.ops.scalars import as_fill_value
 from nbgrad.primitives import views
@@ -32,7 +33,10 @@ def _basic_view(tensor: Tensor, items: tuple[Any, ...]) -> Tensor | None:
     for item in items:
         kind = type(item)
         if kind is slice:
-            pattern.append((item.start, item.stop, item.step))
+            start, stop, step = bounds = item.start, item.stop, item.step
+            if type(start) is float or type(stop) is float or type(step) is float:
+                refuse_float("slice", item)
+            pattern.append(bounds)
         elif kind is int:
             key.append(int)
             pattern.append(SELECT)

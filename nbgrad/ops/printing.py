@@ -146,7 +146,8 @@ def _visible_values(tensor: Tensor, cut: list[bool], edge: int) -> NDArray:
     return (-values if spec.flags & NEG else values).reshape(shown)
 
 
-def _elements(tensor: Tensor, indent: int, options: _Options) -> str:
+def elements_text(tensor: Tensor, indent: int) -> str:
+    options = _options
     if tensor.is_meta:
         return "..."
     if not tensor.numel():
@@ -157,11 +158,11 @@ def _elements(tensor: Tensor, indent: int, options: _Options) -> str:
     return _Layout(values, cut, options).text(values.tolist(), indent)
 
 
-def _keywords(tensor: Tensor, options: _Options) -> list[str]:
+def keywords_of(tensor: Tensor) -> list[str]:
     """What the elements do not tell."""
     keywords = [] if tensor.device is HOST else [f"device='{tensor.device}'"]
     shows_values = tensor.numel() and not tensor.is_meta
-    hides_shape = not options.edgeitems if shows_values else tensor.is_meta or tensor.ndim != 1
+    hides_shape = not _options.edgeitems if shows_values else tensor.is_meta or tensor.ndim != 1
     if hides_shape:
         keywords.append(f"size={tuple(tensor.shape)}")
     implied = dtypes.default_of_kind(tensor.dtype.kind if shows_values else dtypes.FLOATING)
@@ -176,17 +177,21 @@ def _keywords(tensor: Tensor, options: _Options) -> list[str]:
     return keywords
 
 
-def tensor_repr(tensor: Tensor) -> str:
-    options, cls = _options, type(tensor)
-    opening = "tensor(" if (cls.__module__, cls.__name__) in _PLAIN else f"{cls.__name__}("
-    keywords = _keywords(tensor, options)
-    text = opening + _elements(tensor, len(opening), options)
+def with_keywords(text: str, keywords: list[str], indent: int, *, on_new_line: bool = False) -> str:
+    """Finish a repr, wrapping its keywords at the line width."""
     column = len(text.rpartition("\n")[2]) + 2  # PyTorch wraps the first keyword a little early
-    for keyword in keywords:
+    for position, keyword in enumerate(keywords):
         column += len(", ") + len(keyword)
-        if column > options.linewidth:
-            text += ",\n" + " " * len(opening) + keyword
-            column = len(opening) + len(keyword)
+        if column > _options.linewidth or (on_new_line and position == 0):
+            text += ",\n" + " " * indent + keyword
+            column = indent + len(keyword)
         else:
             text += ", " + keyword
     return text + ")"
+
+
+def tensor_repr(tensor: Tensor) -> str:
+    cls = type(tensor)
+    opening = "tensor(" if (cls.__module__, cls.__name__) in _PLAIN else f"{cls.__name__}("
+    text = opening + elements_text(tensor, len(opening))
+    return with_keywords(text, keywords_of(tensor), len(opening))

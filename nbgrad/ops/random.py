@@ -275,7 +275,7 @@ def bernoulli(
 ) -> Tensor:
     """Ones with the probabilities in ``input``, or with ``p`` throughout, and zeros otherwise."""
     check_tensor(input, "bernoulli")
-    sample = _bernoulli(generator, input if p is None else p)(input._spec.fresh())
+    sample = finish_like(_bernoulli(generator, input if p is None else p), "bernoulli", input)
     return deliver("bernoulli", _with_zero_gradient(sample, [input]), out, casts=True)
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nbgrad.backends.base import Launch
 from nbgrad.core import layout
+from nbgrad.core.spec import BATCHED, Spec
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.dispatch import Primitive, planned
 from nbgrad.graph.out import deliver
 from nbgrad.primitives import piecewise, reductions, scans
 
@@ -76,29 +79,33 @@ def count_nonzero(input: Tensor, dim: Any = None) -> Tensor:
     return reductions.count_nonzero(input, dim, False)
 
 
-def _position_of(
-    extreme: Callable[..., Tensor], input: Tensor, dim: int | None, keepdim: bool
-) -> Tensor:
-    if dim is not None and type(dim) is not int:
-        dim = layout.as_int(dim, "dim")
-    if dim is None and isinstance(input, AnyTensor) and not input._spec.numel:
+@planned
+def _position_of(spec: Spec, extreme: Primitive, dim: int | None, keepdim: bool) -> Launch:
+    if dim is not None:
+        layout.as_int(dim, "dim")
+    elif not spec.numel:
         raise IndexError("Expected reduction dim to be specified for input.numel() == 0.")
-    found = extreme(input.detach() if getattr(input, "requires_grad", False) else input, dim, True)
-    return reductions.first_extreme.call((input, found), dim, keepdim)
+    spec = spec.untracked
+    found = extreme.instance([spec], (dim, True)).result
+    find = extreme.find([spec], (dim, True))
+    locate = reductions.first_extreme.find(
+        [spec, found.with_flags(spec.flags & BATCHED)], (dim, keepdim)
+    )
+    return lambda x: locate(x, find(x))
 
 
 def argmax(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The index of the first largest element, or of the first NaN."""
-    return deliver("argmax", _position_of(reductions.amax, input, dim, keepdim), out)
+    return deliver("argmax", _position_of(input, reductions.largest, dim, keepdim), out)
 
 
 def argmin(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The index of the first smallest element, or of the first NaN."""
-    return deliver("argmin", _position_of(reductions.amin, input, dim, keepdim), out)
+    return deliver("argmin", _position_of(input, reductions.smallest, dim, keepdim), out)
 
 
 class Extremes(NamedTuple):
@@ -106,17 +113,16 @@ class Extremes(NamedTuple):
     indices: Tensor
 
 
-def _extreme(
-    reduction: Callable[..., Tensor], pairwise: Any, name: str, doc: str
-) -> Callable[..., Any]:
+def _extreme(reduction: Primitive, pairwise: Any, name: str, doc: str) -> Callable[..., Any]:
     def function(
         input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None
     ) -> Any:
         if other is not None or isinstance(dim, AnyTensor):
             return pairwise(input, dim if other is None else other, out=out)
         if dim is None:
-            return deliver(name, reduction(input, None, keepdim), out)
-        indices = _position_of(reduction, input, dim, True)
+            check_tensor(input, name)
+            return deliver(name, reduction.call((input,), None, keepdim), out)
+        indices = _position_of(input, reduction, dim, True)
         found = input.gather(dim, indices), indices
         results = found if keepdim else [each.squeeze(dim) for each in found]
         if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
@@ -132,8 +138,8 @@ def _extreme(
     return function
 
 
-max = _extreme(reductions.amax, piecewise.maximum, "max", "largest")
-min = _extreme(reductions.amin, piecewise.minimum, "min", "smallest")
+max = _extreme(reductions.largest, piecewise.maximum, "max", "largest")
+min = _extreme(reductions.smallest, piecewise.minimum, "min", "smallest")
 
 
 def _running(

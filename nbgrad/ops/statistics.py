@@ -154,7 +154,7 @@ def logsumexp(
 
 def _below_zero(x: Tensor, dim: int) -> Tensor:
     """The input less its largest element, which changes no softmax and so needs no gradient."""
-    dim = layout.wrap_dim(dim, x._spec.ndim)
+    dim, x = layout.wrap_dim(dim, x._spec.ndim), x.contiguous()
     return x - x.detach().amax(dim, True) if x._spec.numel else x
 
 

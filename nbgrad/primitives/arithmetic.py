@@ -29,7 +29,9 @@ def _check_factor(common: DType, *keys: Key) -> None:
         raise TypeError(f"alpha must be a number, not a tensor of shape {list(factor.shape)}")
     kind = _dtype(factor).kind
     if kind > max(common.kind, INTEGER) or (kind == BOOLEAN and common.kind != BOOLEAN):
-        raise RuntimeError(f"a factor of type {_dtype(factor)} cannot scale a result of {common}")
+        raise RuntimeError(
+            f"argument alpha must not be of type {_dtype(factor)} for a result of {common}"
+        )
 
 
 def _check_subtraction(common: DType, *keys: Key) -> None:

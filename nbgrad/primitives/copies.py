@@ -127,20 +127,25 @@ class Cat(Instance):
 
     def launch(self) -> Launch:
         result, step = self.result, self.result.strides[self.dim]
-        copiers = {
-            key: copy_into(key, result.viewed(key.shape, result.strides))
-            for key in set(self.pieces)
-            if key.numel
+        filled = [position for position, piece in enumerate(self.pieces) if piece.numel]
+        if not filled:
+            return lambda *operands: allocate(result)
+        places = {
+            piece: result.viewed(piece.shape, result.strides)
+            for piece in set(self.pieces)
+            if piece.numel
         }
-        pieces = [
-            (position, start * step, copiers[key])
-            for position, (key, start) in enumerate(zip(self.pieces, self.starts))
-            if key.numel
-        ]
+        first, *others = filled
+        begin = compile_loop(copy_loop(self.pieces[first], places[self.pieces[first]]), 1, result)
+        writers = {
+            piece: copy_into(piece, places[piece]) for piece in {self.pieces[i] for i in others}
+        }
+        rest = [(i, self.starts[i] * step, writers[self.pieces[i]]) for i in others]
 
         def concatenate(*operands: Tensor) -> Tensor:
-            out = allocate(result)
-            for position, out._offset, write in pieces:  # noqa: B007 - a launch writes at the offset
+            out = begin(operands[first])
+            for position, offset, write in rest:
+                out._offset = offset
                 write(out, operands[position])
             out._offset = 0
             return out

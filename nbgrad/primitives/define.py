@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -137,13 +138,16 @@ def _binary(lookup: Any, slowly: Any, lookup_write: Any, write_slowly: Any) -> t
     return function, in_place
 
 
+_SPECS = itertools.repeat("_spec")
+
+
 def _general(lookup: Any, slowly: Any, lookup_write: Any, write_slowly: Any) -> tuple[Any, Any]:
     def function(*operands: Any, out: Tensor | None = None) -> Any:
-        plan = lookup(tuple([getattr(operand, "_spec", type(operand)) for operand in operands]))
+        plan = lookup(tuple(map(getattr, operands, _SPECS, map(type, operands))))
         return slowly(operands, out) if plan is None or out is not None else plan(*operands)
 
     def in_place(self: Tensor, *others: Any) -> Tensor:
-        keys = [getattr(operand, "_spec", type(operand)) for operand in others]
+        keys = map(getattr, others, _SPECS, map(type, others))
         plan = lookup_write((self._spec, self._spec, *keys))
         return write_slowly(self, *others) if plan is None else plan(self, self, *others)
 

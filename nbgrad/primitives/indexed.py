@@ -78,7 +78,7 @@ class Scatter(Instance):
         table, values, *indices = keys
         common_device([table, *indices])
         common_device([table, values], host_scalars=table.device is not HOST)
-        self.result = table.fresh()
+        self.result = table.fresh() if style is Style.ADVANCED else table.form
         self.addressing = Addressing(table, indices, style, dims)
         shape = self.addressing.shape
         if isinstance(values, Spec) and not layout.broadcasts_to(values.shape, shape):

@@ -47,7 +47,8 @@ class Cumsum(Scan):
     def fold(values: list[Any], position: Expr, dtype: DType) -> Fold:
         # With no spare precision to absorb it, regrouping could make sums of positive terms dip.
         has_spare_precision = dtype.to_real() is not dtypes.float64
-        return fold(_scanned_term(values[0], dtype), 0, operator.add, has_spare_precision)
+        # -0.0 is the true identity. With 0.0, LLVM picks a shuffle that stalls AMD's processors.
+        return fold(_scanned_term(values[0], dtype), -0.0, operator.add, has_spare_precision)
 
     def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
         return g.flip(self.dim).cumsum(self.dim).flip(self.dim)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.spec import CONJ, NEG, Spec, spec_of
 from nbgrad.graph.dispatch import Primitive
+from nbgrad.graph.families.maps import copy_into
 from nbgrad.graph.families.views import (
     Rearrangement,
     View,
@@ -197,11 +198,27 @@ class Index(View):
     def saves(self, index: int) -> Sequence[int]:
         return range(1, len(self.keys))
 
-    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor | Patch:
+    def _first_element(self, indices: Iterable[int]) -> int:
+        """Where the view would start in a contiguous source."""
         holder, view, start = self.region
-        for position, dim in enumerate(self.selected, 1):
-            start += saved[position] % holder.shape[dim] * holder.strides[dim] * view.dtype.itemsize
-        return patch(Region(holder, view, start), g)
+        offset = start // view.dtype.itemsize
+        for index, dim in zip(indices, self.selected):
+            offset += index % holder.shape[dim] * holder.strides[dim]
+        return offset
+
+    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor | Patch:
+        start = self._first_element(saved.values()) * self.source.dtype.itemsize
+        return patch(self.region._replace(start=start), g)
+
+    def fused_patch(self, index: int, g: Spec) -> Launch:
+        add = copy_into(g, self.region.view, adding=True)
+
+        def add_to(total: Tensor, g: Tensor, *indices: int) -> None:
+            total._offset = self._first_element(indices)
+            add(total, g)
+            total._offset = 0
+
+        return add_to
 
 
 class Diagonal(View):

@@ -26,29 +26,24 @@ _OPENING = "tensor("
 
 def _part(name: str, array: Tensor) -> str:
     opening = f"{name}={_OPENING}"
-    text = printing._elements(array, len(_OPENING + opening), printing._options)
+    text = printing.elements_text(array, len(_OPENING + opening))
     size = f", size={tuple(array.shape)}" if array.is_meta or not array.numel() else ""
     return f"{opening}{text}{size})"
 
 
 def sparse_repr(tensor: Tensor) -> str:
-    pattern, options = tensor._storage.pattern, printing._options
+    pattern = tensor._storage.pattern
     arrays = dict(zip(index_names(tensor.layout), pattern.index_arrays()))
     arrays["values"] = raw_values(tensor)
     # The keywords of a dense tensor with the same dtype and device, then the sparse ones.
-    dense = {each.partition("=")[0]: each for each in printing._keywords(tensor, options)}
+    dense = {each.partition("=")[0]: each for each in printing.keywords_of(tensor)}
     keywords = [dense.pop("device", ""), f"size={tuple(tensor.shape)}"]
     keywords += ["" if tensor.is_meta else f"nnz={pattern.nnz()}", dense.pop("dtype", "")]
     keywords += [f"layout={tensor.layout}", dense.get("grad_fn", dense.get("requires_grad", ""))]
     new_line = ",\n" + " " * len(_OPENING)
     text = _OPENING + new_line.join(_part(name, array) for name, array in arrays.items())
-    column = options.linewidth if tensor.is_sparse else len(text.rpartition("\n")[2]) + 2
-    for keyword in filter(None, keywords):
-        column += len(", ") + len(keyword)
-        wraps = column > options.linewidth
-        text += (new_line if wraps else ", ") + keyword
-        column = len(_OPENING) + len(keyword) if wraps else column
-    return text + ")"
+    shown = list(filter(None, keywords))
+    return printing.with_keywords(text, shown, len(_OPENING), on_new_line=tensor.is_sparse)
 
 
 def rebuild_sparse(
@@ -76,7 +71,7 @@ def reduce(self: Tensor, protocol: Any) -> tuple[Any, ...]:
     pattern = self._storage.pattern
     parts = pattern.index_arrays(), raw_values(self), pattern.shape, pattern.is_coalesced
     arguments = type(self), self.layout.name, *parts, self.requires_grad
-    return rebuild_sparse, arguments, pickling._attributes(self) or None
+    return rebuild_sparse, arguments, pickling.attributes_of(self) or None
 
 
 def deep_copy(self: Tensor, memo: dict[Any, Any]) -> Tensor:
@@ -86,5 +81,5 @@ def deep_copy(self: Tensor, memo: dict[Any, Any]) -> Tensor:
     pattern, values = self._storage
     twin = memo[id(self)] = as_class(holding(pattern, copy.deepcopy(values, memo)), type(self))
     twin._grad = copy.deepcopy(None if self._grad is None else self._grad.detach(), memo)
-    vars(twin).update(copy.deepcopy(pickling._attributes(self), memo))
+    vars(twin).update(copy.deepcopy(pickling.attributes_of(self), memo))
     return twin.requires_grad_(self.requires_grad)

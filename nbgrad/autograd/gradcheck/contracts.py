@@ -11,6 +11,7 @@ from nbgrad._tensor import Tensor
 from nbgrad.autograd.context import CallNode
 from nbgrad.autograd.gradcheck.coordinates import Space
 from nbgrad.autograd.gradcheck.problem import GradcheckError, Problem, worst_mismatch
+from nbgrad.func import vmap
 from nbgrad.graph.engine import BackwardPass, Slots
 from nbgrad.graph.node import Node
 from nbgrad.ops.joining import stack
@@ -101,7 +102,6 @@ def _check_batch(
     option: str,
 ) -> None:
     """``derive`` under vmap must give what it gives in a loop."""
-    from nbgrad.func import vmap  # here because importing func imports this package
 
     def derive_densely(seed: Tensor) -> tuple[Any, ...]:
         found = zip(spaces, derive(seed))

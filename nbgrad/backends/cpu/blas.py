@@ -56,15 +56,17 @@ def parameters(
 
 
 class _SingleThreaded:
-    """BLAS's thread count is process-wide, so the first user in lowers it and the last restores it."""
+    """BLAS's thread count is process-wide: the first user lowers it, and the last restores it."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.users = 0
+        self.changed = threading.Condition(threading.Lock())
+        self.users = self.forks = 0
         self.before: list[tuple[Any, int]] = []
 
     def __enter__(self) -> None:
-        with self.lock:
+        with self.changed:
+            while self.forks:
+                self.changed.wait()
             if self.users == 0:
                 self.before = [(each, each.get_num_threads()) for each in controllers()]
                 for each, _ in self.before:
@@ -72,24 +74,32 @@ class _SingleThreaded:
             self.users += 1
 
     def __exit__(self, *exception: object) -> None:
-        with self.lock:
+        with self.changed:
             self.users -= 1
             if self.users == 0:
-                self._restore()
+                for each, count in self.before:
+                    each.set_num_threads(count)
+                self.changed.notify_all()
 
-    def _restore(self) -> None:
-        for each, count in self.before:
-            each.set_num_threads(count)
+    def before_fork(self) -> None:
+        """Wait for running products, because OpenBLAS's own fork handler deadlocks with them."""
+        with self.changed:
+            self.forks += 1
+            self.changed.wait_for(lambda: self.users == 0)
 
     def after_fork(self) -> None:
-        if self.users:
-            self._restore()
-        self.lock, self.users = threading.Lock(), 0
+        with self.changed:
+            self.forks -= 1
+            self.changed.notify_all()
 
 
 _single_threaded = _SingleThreaded()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_single_threaded.after_fork)
+    os.register_at_fork(
+        before=_single_threaded.before_fork,
+        after_in_parent=_single_threaded.after_fork,
+        after_in_child=lambda: _SingleThreaded.__init__(_single_threaded),
+    )
 
 
 def on_our_pool(launch: Launch) -> Launch:

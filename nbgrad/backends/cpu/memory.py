@@ -16,6 +16,7 @@ import numpy as np
 
 POOLED_FROM = 32 << 10  # bytes
 IDLE_LIMIT = 1 << 30  # the most bytes that wait for reuse
+_CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 
 Flat = np.ndarray[Any, Any]
 
@@ -82,12 +83,14 @@ class _Pool:
 
 
 def _map(size: int) -> Any:
-    """Memory aligned to a cache line, in a buffer that is not an ndarray.
+    """Aligned memory, in a buffer that is not an ndarray.
 
     NumPy makes a view of a view refer to the first array in the chain, which has to be the loan.
     """
-    whole = np.empty(size + 64, np.uint8)
-    start = -whole.ctypes.data % 64
+    # NumPy asks for huge pages, but only an aligned stretch can have them.
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else _CACHE_LINE
+    whole = np.empty(size + alignment, np.uint8)
+    start = -whole.ctypes.data % alignment
     return (ctypes.c_char * size).from_buffer(whole.data, start)
 
 

@@ -66,6 +66,7 @@ class Pointwise:
     exact: Sequence[str] = ()  # operands that keep their own dtypes
     factors: Sequence[str] = ()  # operands that have no say in promotion
     skips_zeros: bool = False  # whether a zero tensor drops out of sums and absorbs in products
+    contiguous: bool = False  # whether the result is, whatever the operands' order in memory
     check: Callable[..., None] | None = None  # takes the common dtype and the operands' keys
     integer_error: Callable[[], Exception] | None = None  # for a `require` that fails
 
@@ -231,7 +232,7 @@ class Map(Instance):
         specs = [key for key in self.keys if isinstance(key, Spec)]
         shape = layout.broadcast_shapes(spec.shape for spec in specs)
         strides = None
-        if not all(spec.contiguous for spec in specs):
+        if not self.definition.contiguous and not all(spec.contiguous for spec in specs):
             strides = layout.strides_following(shape, [spec.strides_over(shape) for spec in specs])
         dtype = {Promotion.TO_BOOL: dtypes.bool_, Promotion.TO_REAL: self.common.to_real()}.get(
             self.definition.promote, self.common
@@ -381,6 +382,7 @@ def copy_beside(source: Tensor, other: Tensor, spec: Spec) -> Tensor:
     return _beside.call((source, other), spec)
 
 
+_ADD = Pointwise(lambda x, y: x + y, "add")
 _COPY = Pointwise(lambda x: x, "copy", exact=["x"])
 
 
@@ -389,9 +391,12 @@ def copy_loop(source: Spec, result: Spec) -> Loop:
     return Map((source,), result, definition=_COPY)._loop(result, 0, RESULT)
 
 
-def copy_into(source: Spec, target: Spec) -> Launch:
+def copy_into(source: Spec, target: Spec, *, adding: bool = False) -> Launch:
     """A launch from a target and a source that are known to lie apart."""
-    loop = Map((source,), target, definition=_COPY)._loop(target, 1, 0)
+    if adding:
+        loop = Map((target, source), target, definition=_ADD)._loop(target, 0, 0)
+    else:
+        loop = Map((source,), target, definition=_COPY)._loop(target, 1, 0)
     return backend_of(target.device).compile(loop, Call(2, None))
 
 

@@ -60,7 +60,9 @@ class Kernel:
         """The ids of the expressions whose value changes along a row."""
         found: set[int] = set()
         for node in walk(self.lowered.body.roots()):
-            moves = node.op in ("load", "position") and self.steps[node.detail[0]] != 0
+            moves = node.op in ("load", "position") and (
+                self.steps[node.detail[0]] != 0 or node.detail[0] in self.lowered.written
+            )
             folds = node.op in ("accumulated", "incoming")
             if moves or folds or any(id(arg) in found for arg in node.args):
                 found.add(id(node))

@@ -35,11 +35,11 @@ class Nest:
         self.stores = frame.kernel.lowered.body.stores
         self.stored = [root for place, value in self.stores for root in (*place.args, value)]
 
-    def vectors(self) -> Iterator[tuple[Any, Any]]:
+    def vectors(self, start: Any = 0) -> Iterator[tuple[Any, Any]]:
         """Emit the caller's code for the whole vectors of a row, then for a masked last one."""
         build = self.build
         whole = build.round_down(self.columns, self.lanes)
-        with build.loop(0, whole, self.lanes) as column:
+        with build.loop(start, whole, self.lanes) as column:
             yield column, None
         if self.lanes > 1:
             with build.ir.if_then(build.less(whole, self.columns)):
@@ -114,8 +114,13 @@ class FoldNest(Nest):
         for variable, value in zip(variables, state):
             self.build.ir.store(value, variable)
 
-    def _absorb(self, variables: State, lanes: Lanes) -> State:
-        state = self._combine(self._get(variables), lanes.evaluate(self.fold.terms))
+    def _absorb(self, variables: State, lanes: Lanes, mask: Any = None) -> State:
+        terms = lanes.evaluate(self.fold.terms)
+        if mask is not None:
+            terms = [
+                self.build.ir.select(mask, *each) for each in zip(terms, self._identity(self.lanes))
+            ]
+        state = self._combine(self._get(variables), terms)
         self._set(variables, state)
         return state
 
@@ -127,20 +132,17 @@ class FoldNest(Nest):
         build = self.build
         # Several vectors at once hide the latency of combining; a long body hides it by itself.
         wide = self.lanes * (4 if self.frame.kernel.lowered.operations < 16 else 2)
-        whole = build.round_down(self.columns, wide)
+        widely = build.round_down(self.columns, wide)
         with build.loop(0, self.rows) as index:
             row = self.frame.row(index, self.fold.terms)
             total = self._start(self.lanes)
-            with build.ir.if_then(build.less(0, whole)):
+            with build.ir.if_then(build.less(0, widely)):
                 partial = self._start(wide)
-                with build.loop(0, whole, wide) as column:
+                with build.loop(0, widely, wide) as column:
                     self._absorb(partial, Lanes(row, column, wide))
                 self._set(total, self._narrow(self._get(partial), self.lanes))
-            with build.loop(whole, self.columns, self.lanes) as column:
-                mask = build.first_lanes(build.sub(self.columns, column), self.lanes)
-                before = self._get(total)
-                after = self._absorb(total, Lanes(row, column, self.lanes, mask))
-                self._set(total, [build.ir.select(mask, a, b) for a, b in zip(after, before)])
+            for column, mask in self.vectors(widely):
+                self._absorb(total, Lanes(row, column, self.lanes, mask), mask)
             result = Lanes(self.frame.row(index, self.stored), WORD(0), 1)
             self._finish(result, self._narrow(self._get(total), 1))
 
