@@ -30,9 +30,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .cases import Case, matmul, operators, programs
+from .cases import Case, matmul, operators, programs, transforms
 
-SUITES = {"operators": operators.CASES, "programs": programs.CASES, "matmul": matmul.CASES}
+SUITES = {
+    "operators": operators.CASES,
+    "programs": programs.CASES,
+    "matmul": matmul.CASES,
+    "transforms": transforms.CASES,
+}
 OURS, PEER = "nbgrad", "torch"
 
 PROBES = 512  # elements of each result that are compared

@@ -9,12 +9,13 @@ import pytest
 
 import nbgrad
 from benchmarks import bench_autograd, bench_programs, bench_startup, race
-from benchmarks.cases import matmul, operators, programs
+from benchmarks.cases import matmul, operators, programs, transforms
 
 ROOT = Path(__file__).parents[1]
 
 QUICK_CASES = {
     **{name: case for name, case in operators.CASES.items() if name.endswith("/small")},
+    **{name: case for name, case in transforms.CASES.items() if name.endswith("/small")},
     **{name: programs.CASES[name] for name in ("curve_fit", "mlp_small", "pendulum_rollout")},
     **{
         f"{name}/{dtype}": matmul.CASES[f"{name}/{dtype}"]

@@ -12,14 +12,14 @@ from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.core.dtypes import FLOATING
-from nbgrad.core.spec import GRAD
+from nbgrad.core.spec import DUAL, GRAD
 from nbgrad.func import trees
 from nbgrad.graph import batching, forward
 from nbgrad.graph.base import alias, ordinary
 from nbgrad.graph.engine import leaves_under
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.mutation import refreshed
-from nbgrad.graph.node import Node
+from nbgrad.graph.node import AccumulateGrad, Node, attach
 from nbgrad.ops.creation import zeros_like
 from nbgrad.ops.gradients import differentiate, make_dual_at
 
@@ -85,7 +85,13 @@ def _watched(tensor: Tensor) -> Tensor:
         raise RuntimeError(
             f"can only differentiate floating point or complex tensors, got {tensor.dtype}"
         )
-    return tensor[...].requires_grad_()
+    if refreshed(tensor)._spec.flags & (GRAD | DUAL):
+        return tensor[...].requires_grad_()
+    stand_in = tensor.detach() if type(tensor) is not Tensor else alias(tensor, tensor._spec)
+    node = AccumulateGrad(stand_in)
+    node.is_stand_in = True
+    attach(stand_in, node)
+    return stand_in
 
 
 class Tape:

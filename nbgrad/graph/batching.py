@@ -11,9 +11,10 @@ inside the `vmap`, and with the batches otherwise.
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
 from nbgrad.core.dtypes import bool_
@@ -23,6 +24,7 @@ from nbgrad.graph.forward import primal_at
 from nbgrad.graph.node import AccumulateGrad, attach, without_history
 from nbgrad.graph.plans import refuse_sparse
 from nbgrad.graph.regions import Region
+from nbgrad.graph.widening import Batch, stacked
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -43,24 +45,6 @@ class _Running(threading.local):
 running = _Running()
 
 
-class Batch(NamedTuple):
-    """``whole`` has the samples along its first dimension. Each has the layout ``sample``."""
-
-    level: BatchLevel
-    whole: Tensor
-    sample: Spec
-
-    @property
-    def nbytes(self) -> int:
-        return self.sample.span * self.sample.dtype.itemsize
-
-
-def stacked(sample: Spec, size: int) -> Spec:
-    """The spec of ``size`` samples, one after another."""
-    shape, strides = (size, *sample.shape), (sample.span or 1, *sample.strides)
-    return spec_of(shape, strides, sample.dtype, sample.device)
-
-
 def wrap_result(level: BatchLevel, whole: Tensor, sample: Spec) -> Tensor:
     """A primitive's new result as a sample, with the strides that its meta rule promised."""
     if not layout.same_addresses(sample.shape, sample.strides, whole._spec.strides[1:]):
@@ -68,18 +52,24 @@ def wrap_result(level: BatchLevel, whole: Tensor, sample: Spec) -> Tensor:
     return make(sample, Batch(level, whole, sample))
 
 
+@functools.lru_cache(maxsize=256)
+def _sample_of(whole: Spec) -> Spec | None:
+    """None if elements share addresses, for then a view could not say which of them it means."""
+    if whole.flags & SPARSE:
+        refuse_sparse("vmap")
+    if not layout.is_nested(whole.shape, whole.strides):
+        return None
+    flags = whole.flags & ~TRACKING | BATCHED
+    return spec_of(whole.shape[1:], whole.strides[1:], whole.dtype, whole.device, flags)
+
+
 def wrap(level: BatchLevel, whole: Tensor) -> Tensor:
     """A tensor as a sample of its first dimension."""
-    if whole._spec.flags & SPARSE:
-        refuse_sparse("vmap")
-    if not layout.is_nested(whole._spec.shape, whole._spec.strides):
-        whole = whole.clone()  # so that each element has an address of its own for views to name
-    is_tracked, spec = whole.requires_grad, whole._spec
-    flags = spec.flags & ~TRACKING | BATCHED
-    sample = wrap_result(
-        level, whole, spec_of(spec.shape[1:], spec.strides[1:], spec.dtype, spec.device, flags)
-    )
-    if is_tracked:
+    spec = _sample_of(whole._spec)
+    if spec is None:
+        return wrap(level, whole.clone())
+    sample = make(spec, Batch(level, whole, spec))
+    if whole.requires_grad:
         attach(sample, AccumulateGrad(sample))
     return sample
 

@@ -17,6 +17,7 @@ from nbgrad.graph.instance import OUT, Instance
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.node import Node, Rule, without_history
 from nbgrad.graph.plans import Plans, flags_of
+from nbgrad.graph.widening import over_samples
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -132,9 +133,13 @@ def _noting_origin(record: Launch) -> Launch:
 
 
 def _batching(instance: Instance) -> Launch:
+    is_plain = not flags_of([*instance.keys, instance.result]) & ZERO
+    shortcut = over_samples(instance.launch()) if is_plain else None
     sample = instance.result = instance.result.with_flags(instance.result.flags | BATCHED)
 
     def batch(*operands: Any) -> Tensor:
+        if shortcut and (result := shortcut(*operands)) is not None:
+            return result
         level = batching.innermost(operands)
         assert level is not None
         whole = instance.batch(level, *batching.unwrap_at(level, operands))

@@ -137,7 +137,13 @@ class BackwardPass:
         """Follow an edge for which no fused pull is known yet, or none exists."""
         g, addend = strided(g), self.pending.get(parent)  # a primitive's rule takes no sparse ones
         rule, spec, addend = node.rule, g._spec, self.pending.get(parent)
-        if (add_to := rule.fuse_patch(edge, spec)) and not (
+        if spec.flags & BATCHED:
+            pull = rule.fuse_samples(edge, spec)
+            gradient = pull(g, *node.saved) if pull else None
+            if gradient is None:
+                gradient = rule.instance.pull(edge.index, g, node.unpack())
+            self._send(node, parent, edge, gradient)
+        elif (add_to := rule.fuse_patch(edge, spec)) and not (
             addend is not None and addend._spec.flags
         ):
             total = self.pending[parent] = self._buffer(parent, addend, edge.form)

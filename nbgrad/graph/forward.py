@@ -14,7 +14,9 @@ from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import BATCHED, DUAL, GRAD, ZERO
 from nbgrad.graph.base import AnyTensor, alias, tick, zero_tensor
 from nbgrad.graph.instance import Instance
+from nbgrad.graph.plans import flags_of
 from nbgrad.graph.weaklist import WeakList
+from nbgrad.graph.widening import over_samples
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -136,13 +138,15 @@ class Carrier:
             specs.append(None if tangent is None else tangent._spec)
         key = tuple(specs)
         if key not in self.fused:
-            is_plain = level is not None and not any(spec and spec.flags for spec in specs)
-            self.fused[key] = is_plain and self.instance.fused_push(specs)
+            flags = flags_of(specs)
+            push = level is not None and not flags & ~BATCHED and self.instance.fused_push(specs)
+            self.fused[key] = over_samples(push) if flags else push
         push = self.fused[key]
-        if not push:
+        tangent = push(*operands, out, *tangents) if push else None
+        if tangent is None:
             return False
         assert level is not None
-        out._tangents = holder = Tangents({level: push(*operands, out, *tangents)})
+        out._tangents = holder = Tangents({level: tangent})
         out._spec = self.result_with_tangent
         level.holders.add(holder)
         return True

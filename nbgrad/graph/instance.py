@@ -11,6 +11,7 @@ from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.layout import Shape
 from nbgrad.core.spec import Key, Spec
 from nbgrad.graph.base import make
+from nbgrad.graph.widening import Recipe, recipes
 from nbgrad.kernels.loop import NUMBER, TENSOR, Loop, Operand
 
 if TYPE_CHECKING:
@@ -101,6 +102,14 @@ def compile_loop(
     loop: Loop, argument_count: int, result: Spec, on_failure: Launch | None = None
 ) -> Launch:
     """A launch that returns a new tensor."""
-    return backend_of(result.device).compile(
-        loop, Call(argument_count, make(result, None), on_failure)
-    )
+
+    def build(shape: Shape, operands: Sequence[Operand], result: Spec) -> Launch:
+        folded = tuple(dim + len(shape) - len(loop.shape) for dim in loop.folded)
+        call = Call(argument_count, make(result, None), on_failure)
+        return backend_of(result.device).compile(
+            Loop(loop.body, shape, operands, folded, loop.scans), call
+        )
+
+    launch = build(loop.shape, loop.operands, result)
+    recipes[launch] = Recipe(build, loop.shape, loop.operands, result)
+    return launch

@@ -13,6 +13,7 @@ from nbgrad.graph.base import AnyTensor, alias, tick
 from nbgrad.graph.hooks import Hooks
 from nbgrad.graph.instance import OUT, Instance
 from nbgrad.graph.plans import flags_of
+from nbgrad.graph.widening import over_samples
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -24,18 +25,19 @@ _UNFUSIBLE = ZERO | DUAL | BATCHED | SPARSE
 class Edge:
     """The way from a node to one parent."""
 
-    __slots__ = ("form", "fused", "index", "patches", "places_itself")
+    __slots__ = ("form", "fused", "index", "over_samples", "patches", "places_itself")
 
     def __init__(self, index: int, form: Spec, places_itself: bool = False) -> None:
         self.index, self.form, self.places_itself = index, form, places_itself
         self.fused: dict[Any, Any] = {}  # by the gradient's spec, paired with an addend's if any
         self.patches: dict[Spec, Any] = {}
+        self.over_samples: dict[Spec, Any] = {}
 
 
 class Rule:
     """What all the nodes that one plan records have in common."""
 
-    __slots__ = ("edges", "frees", "fusible", "instance", "saved")
+    __slots__ = ("edges", "frees", "fusible", "instance", "is_plain", "saved")
 
     def __init__(self, instance: Instance, tracked: Sequence[int], dual: bool) -> None:
         self.instance = instance
@@ -43,9 +45,9 @@ class Rule:
         needed = {position for index in tracked for position in instance.saves(index)}
         self.saved = (*sorted(needed - {OUT}), *(needed & {OUT}))
         self.frees = bool(needed) and not instance.is_view
-        self.fusible = not dual and not flags_of([*instance.keys, instance.result]) & (
-            ZERO | BATCHED
-        )
+        flags = flags_of([*instance.keys, instance.result])
+        self.is_plain = not dual and not flags & ZERO
+        self.fusible = self.is_plain and not flags & BATCHED
 
     def _can_fuse(self, g: Spec) -> bool:
         return self.fusible and g.form is self.instance.result.form and not g.flags & _UNFUSIBLE
@@ -62,6 +64,20 @@ class Rule:
             )
             edge.fused[key] = pull or False
         return edge.fused[key]
+
+    def fuse_samples(self, edge: Edge, g: Spec) -> Any:
+        """A fused pull for a gradient under vmap, which may decline by returning None; or None."""
+        if g not in edge.over_samples:
+            pull = None
+            if (
+                self.is_plain
+                and g.form is self.instance.result.form
+                and g.flags & _UNFUSIBLE == BATCHED
+            ):
+                pull = self.instance.fused_pull(edge.index, g, self.saved, None)
+            # One that is not a loop only relabels the gradient, and so suits samples as it is.
+            edge.over_samples[g] = over_samples(pull) or pull
+        return edge.over_samples[g]
 
     def fuse_patch(self, edge: Edge, g: Spec) -> Any:
         if g not in edge.patches:
@@ -150,12 +166,13 @@ def _class_named(name: str) -> type[Node]:
 class AccumulateGrad(Node):
     """The node of a leaf. The reference is weak because the leaf holds its node."""
 
-    __slots__ = ("lock", "owner")
+    __slots__ = ("is_stand_in", "lock", "owner")
 
     def __init__(self, leaf: Tensor) -> None:
         self._start(())
         self.owner = weakref.ref(leaf)
         self.lock = threading.RLock()
+        self.is_stand_in = False  # true if only the transform that made the leaf wants its gradient
 
     @property
     def variable(self) -> Tensor | None:

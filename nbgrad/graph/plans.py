@@ -42,7 +42,7 @@ def key_of(operand: Any) -> Key:
     return operand._spec if isinstance(operand, AnyTensor) else type(operand)
 
 
-def flags_of(keys: Sequence[Key]) -> int:
+def flags_of(keys: Sequence[Key | None]) -> int:
     flags = 0
     for key in keys:
         if isinstance(key, Spec):

@@ -13,6 +13,7 @@ from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, check_tensor, zero_tensor
 from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed
 from nbgrad.graph.out import deliver
+from nbgrad.graph.widening import stacked
 from nbgrad.ops.creation import Maker, finish, finish_like, shape_argument
 from nbgrad.ops.generator import Generator, next_stream
 from nbgrad.ops.scalars import as_real, check_fits
@@ -39,7 +40,7 @@ def _draw(
             )
         varying += [level] if level.randomness == "different" else []
     for level in reversed(varying):
-        spec = batching.stacked(spec, level.size)
+        spec = stacked(spec, level.size)
     sample = distribution.primitive.call((*next_stream(generator), *parameters), spec)
     for level in varying:
         sample = batching.wrap(level, sample)

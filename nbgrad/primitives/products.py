@@ -130,8 +130,15 @@ class Matmul(Instance):
         if all(tangents):
             return None
         side = 0 if tangents[0] else 1
-        run = Matmul(layout.replaced(self.keys, side, tangents[side])).launch()  # type: ignore[arg-type]
-        return lambda a, b, out, da, db: run(a, db) if side else run(da, b)
+        factors = [(key, position) for position, key in enumerate(self.keys)]
+        factors[side] = tangents[side], 3 + side
+        if not all(_is_usable(spec) for spec, _ in factors):
+            return None
+        operands = [
+            self._operand(role, *each)
+            for role, each in enumerate([*factors, (self.result, RESULT)])
+        ]
+        return contraction(self.shape, operands, 5, self.result, at_any_speed=True)
 
     def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
         left, right = operands

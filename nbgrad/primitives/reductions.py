@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import dtypes
 from nbgrad.core.dtypes import FLOATING, INTEGER, bool_, int64, uint8
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.spec import Spec
+from nbgrad.core.spec import BATCHED, Spec
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.reductions import Reduction, term_in, widened
 from nbgrad.graph.families.views import relabelling
@@ -70,9 +70,12 @@ class Mean(Sum):
         return super().pull(index, g / self.count, saved)
 
     def fused_pull(self, index: int, g: Spec, saved: Sequence[int], addend: Spec | None) -> Any:
-        if not g.contiguous or g.flags:
+        if not g.contiguous or g.flags & ~BATCHED:
             return None
-        spread, count = super().fused_pull(index, g.form, saved, addend), self.count
+        spread, count = (
+            super().fused_pull(index, g.form.with_flags(g.flags), saved, addend),
+            self.count,
+        )
         return spread and (lambda g: spread(g / count))
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:

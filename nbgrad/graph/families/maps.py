@@ -19,10 +19,11 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import common_device, common_dtype
 from nbgrad.core.spec import CONJ, NEG, ZERO, Key, Spec, spec_of
 from nbgrad.graph.base import make, zero_tensor
-from nbgrad.graph.batching import BatchLevel, aligned, stacked
+from nbgrad.graph.batching import BatchLevel, aligned
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.forward import is_absent
 from nbgrad.graph.instance import OUT, Instance, compile_loop, operand_over
+from nbgrad.graph.widening import stacked
 from nbgrad.kernels import loop as loops
 from nbgrad.kernels.expr import walk
 from nbgrad.kernels.loop import RESULT, Body, Loop

@@ -13,6 +13,7 @@ from nbgrad.core.layout import Shape
 from nbgrad.core.spec import Spec
 from nbgrad.graph.base import make
 from nbgrad.graph.instance import compile_loop
+from nbgrad.graph.widening import Recipe, recipes
 from nbgrad.kernels import loop as loops
 from nbgrad.kernels.loop import Body, Loop, Operand
 
@@ -21,8 +22,11 @@ Dim = tuple[int, int, int, int]
 
 
 @functools.cache
-def _sum_of_products(dtype: DType) -> Body:
-    fold = loops.fold(loops.read(0, dtype) * loops.read(1, dtype), 0, operator.add)
+def _products(dtype: DType, summed: bool) -> Body:
+    product = loops.read(0, dtype) * loops.read(1, dtype)
+    if not summed:
+        return Body(loops.write(2, product, dtype))
+    fold = loops.fold(product, 0, operator.add)
     return Body(loops.write(2, loops.accumulated(fold.dtype), dtype), fold)
 
 
@@ -59,30 +63,33 @@ def contraction(
 
     Unless ``at_any_speed``, it is None for matrices that could only be multiplied as a reduction.
     """
-    left, right, target = operands
-    batch, rows, columns, depth = _classify(shape, operands)
-    if rows and columns and 0 not in shape:
-        if rows[-1][3] == 1:  # the result is contiguous down its columns, so make its transpose
-            left, right = right, left
-            batch, rows, columns, depth = _classify(shape, (left, right, target))
-        if rows and columns and len(depth) <= 1 and columns[-1][3] == 1:
-            dims = [
-                *batch,
-                *rows[:-1],
-                *columns[:-1],
-                rows[-1],
-                columns[-1],
-                *(depth or [(1, 0, 0, 0)]),
-            ]
-            sizes, *strides = zip(*dims)
-            product = Product(
-                sizes, *(o._replace(strides=s) for o, s in zip((left, right, target), strides))
-            )
-            call = Call(argument_count, make(result, None))
-            if launch := backend_of(result.device).compile_product(product, call):
+
+    def build(shape: Shape, operands: Sequence[Operand], result: Spec) -> Launch | None:
+        _, rows, columns, depth = _classify(shape, operands)
+        if rows and columns and depth and 0 not in shape:
+            product, call = _as_matrices(shape, operands), Call(argument_count, make(result, None))
+            launch = product and backend_of(result.device).compile_product(product, call)
+            if launch or not at_any_speed:
                 return launch
-        if not at_any_speed:
-            return None
-    summed = tuple(dim for dim, stride in enumerate(target.strides) if not stride)
-    loop = Loop(_sum_of_products(result.dtype), shape, operands, summed)
-    return compile_loop(loop, argument_count, result)
+        summed = tuple(dim for dim, stride in enumerate(operands[2].strides) if not stride)
+        body = _products(result.dtype, summed=bool(depth) or 0 in shape)
+        return compile_loop(
+            Loop(body, shape, operands, summed if body.fold else ()), argument_count, result
+        )
+
+    launch = build(shape, operands, result)
+    if launch is not None:
+        recipes[launch] = Recipe(build, shape, operands, result)
+    return launch
+
+
+def _as_matrices(shape: Shape, operands: Sequence[Operand]) -> Product | None:
+    left, right, result = operands
+    for factors in ((left, right), (right, left)):  # the second makes the result's transpose
+        batch, rows, columns, depth = _classify(shape, (*factors, result))
+        if rows and columns and len(depth) == 1 and columns[-1][3] == 1:
+            sizes, *strides = zip(*batch, *rows[:-1], *columns[:-1], rows[-1], columns[-1], *depth)
+            return Product(
+                sizes, *(o._replace(strides=s) for o, s in zip((*factors, result), strides))
+            )
+    return None
