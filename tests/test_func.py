@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from helpers import assert_close, assert_equal, cases, double, leaf, make
 
 import nbgrad
-from helpers import assert_close, assert_equal, cases, double, leaf, make
 from nbgrad import nn
 from nbgrad.func import (
     functional_call,

@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
+from helpers import assert_close, assert_equal, cases, double, make, outputs, transposed, values
+from operator_table import OPS
 
 import nbgrad
-from helpers import assert_close, assert_equal, cases, double, make, outputs, transposed, values
 from nbgrad.func import grad, jvp, vjp, vmap
-from operator_table import OPS
 
 SIZE = 3
 BATCHABLE = [op for op in OPS if not op.reads_values and not op.reads_strides]

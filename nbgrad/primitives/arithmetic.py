@@ -246,6 +246,7 @@ def _integer_power(base: Any, exponent: Any) -> Any:
     ),
     numbers=EITHER,
     kinds=NUMERIC,
+    contiguous=lambda base, exponent: not isinstance(base, Spec),
     check=needs_a_tensor,
 )
 def power(x: Any, y: Any) -> Any:

@@ -183,7 +183,7 @@ def where(condition: Any, x: Any, y: Any) -> Any:
 @pointwise(
     derivative=(lambda g, mask: where(mask, 0, g), None, lambda g, mask: where(mask, g, 0)),
     exact=["mask"],
-    contiguous=True,
+    contiguous=lambda *keys: True,
     factors=["value"],
     check=functools.partial(_check_condition, position=1),
 )
@@ -194,7 +194,7 @@ def masked_fill(x: Any, mask: Any, value: Any) -> Any:
 @pointwise(
     derivative=[lambda g, rank, limit: where(rank <= limit, g, 0)],
     exact=["rank", "limit"],
-    contiguous=True,
+    contiguous=lambda *keys: True,
 )
 def keep_up_to(x: Any, rank: Any, limit: Any) -> Any:
     return choose(rank <= limit, x, 0)

@@ -12,7 +12,7 @@ from nbgrad.kernels.cpu import jit, target
 from nbgrad.kernels.cpu.grid import Axis, even_tile, make_grid, wanted_tiles
 
 # In multiplications per matrix. docs/performance.md has the measurements.
-BLAS_FROM = 1 << 30
+BLAS_FROM = 1 << (34 if target.VECTOR_BYTES == 64 else 27)
 COMPLEX_BLAS_FROM = 1 << 12
 BLAS_TILE = 512  # each tile packs its operands again, so they are kept large
 TALLEST_TILE = 384

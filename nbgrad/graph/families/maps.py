@@ -67,7 +67,8 @@ class Pointwise:
     exact: Sequence[str] = ()  # operands that keep their own dtypes
     factors: Sequence[str] = ()  # operands that have no say in promotion
     skips_zeros: bool = False  # whether a zero tensor drops out of sums and absorbs in products
-    contiguous: bool = False  # whether the result is, whatever the operands' order in memory
+    # Whether PyTorch makes the result contiguous for these keys, whatever their order in memory.
+    contiguous: Callable[..., bool] = lambda *keys: False
     check: Callable[..., None] | None = None  # takes the common dtype and the operands' keys
     integer_error: Callable[[], Exception] | None = None  # for a `require` that fails
 
@@ -233,7 +234,8 @@ class Map(Instance):
         specs = [key for key in self.keys if isinstance(key, Spec)]
         shape = layout.broadcast_shapes(spec.shape for spec in specs)
         strides = None
-        if not self.definition.contiguous and not all(spec.contiguous for spec in specs):
+        is_free = not self.definition.contiguous(*self.keys)
+        if is_free and not all(spec.contiguous for spec in specs):
             strides = layout.strides_following(shape, [spec.strides_over(shape) for spec in specs])
         dtype = {Promotion.TO_BOOL: dtypes.bool_, Promotion.TO_REAL: self.common.to_real()}.get(
             self.definition.promote, self.common

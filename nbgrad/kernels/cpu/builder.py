@@ -137,6 +137,14 @@ class Builder:
             name = f"llvm.masked.store.{suffix(value.type)}.p0"
             self.call(name, ir.VoidType(), value, pointer, INT32(1), mask)
 
+    def prefetch(self, address: Any) -> None:
+        """Start reading a cache line. Any address will do, as this never faults."""
+        pointer = self.ir.inttoptr(address, BYTE.as_pointer())
+        for_reading, into_second_level, as_data = INT32(0), INT32(2), INT32(1)
+        self.call(
+            "llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, into_second_level, as_data
+        )
+
     def spaced(self, first: Any, stride: Any, lanes: int) -> Any:
         """A vector of addresses, ``stride`` bytes apart."""
         offsets = self.ir.mul(vector_of(WORD, range(lanes)), self.splat(stride, lanes))

@@ -154,7 +154,7 @@ class _Plan:
         return rows * (ROW_NS + per_vector * -(-columns.size // lanes))
 
     def _tiles(self, row_dim: int, nanoseconds: float, widest: int, tallest: int) -> list[Axis]:
-        """Cut the dimensions that are not folded, outer ones first, to within the limits."""
+        """Cut to within the limits, then for the threads. Rows stay whole if they can, to stream."""
         columns, rows = self.dims[0], self.dims[row_dim]
         width = even_tile(columns.size, columns.size / widest, 64)
         height = even_tile(rows.size, rows.size / tallest)
@@ -162,7 +162,7 @@ class _Plan:
         axes[0], axes[row_dim] = self._axis(columns, width), self._axis(rows, height)
         for index, multiple in ((row_dim, 1), (0, 64)):
             missing = wanted_tiles(nanoseconds) / math.prod(axis.tiles for axis in axes)
-            if missing > 1 and not self.dims[index].folded:
+            if missing >= 2 and not self.dims[index].folded:
                 axis = axes[index]
                 axes[index] = axis._replace(
                     tile=even_tile(axis.size, axis.tiles * missing, multiple)

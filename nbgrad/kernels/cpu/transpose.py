@@ -9,6 +9,8 @@ from llvmlite import ir
 from nbgrad.kernels.cpu import target
 from nbgrad.kernels.cpu.builder import Builder
 
+PREFETCH_BYTES = 128
+
 
 def side(itemsize: int) -> int:
     return min(16, target.VECTOR_BYTES // itemsize)
@@ -29,7 +31,10 @@ def transpose_strip(
     high = [pick + size // 2 for pick in low]
     with build.loop(0, count, size) as first:
         runs = (build.smaller(build.add(first, i), last) for i in range(size))
-        square = [build.load(build.advance(source, run, stride), kind, mask) for run in runs]
+        starts = [build.advance(source, run, stride) for run in runs]
+        square = [build.load(start, kind, mask) for start in starts]
+        for start in starts:  # the processor cannot follow this many streams by itself
+            build.prefetch(build.add(start, PREFETCH_BYTES))
         # Each perfect shuffle rotates an element's (row, column) bits by one place.
         for _ in range(size.bit_length() - 1):
             pairs = zip(square[: size // 2], square[size // 2 :])
