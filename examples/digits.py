@@ -23,7 +23,7 @@ def load_digits() -> tuple[torch.Tensor, torch.Tensor]:
     try:
         from sklearn import datasets
     except ImportError:
-        sys.exit("This example needs scikit-learn: pip install 'nbgrad[examples]'")
+        sys.exit("This example needs scikit-learn, which nbgrad's `examples` extra installs")
     pixels, labels = datasets.load_digits(return_X_y=True)
     return torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(labels, dtype=torch.int64)
 

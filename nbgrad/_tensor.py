@@ -1,4 +1,6 @@
-"""The `Tensor` class: its properties, Python's protocols, and the functions that it has as methods."""
+"""The `Tensor` class: its properties, Python's protocols, and the functions that it has
+as methods.
+"""
 
 from __future__ import annotations
 
@@ -143,7 +145,8 @@ class Tensor(TensorBase):
     def _only_element(self) -> Any:
         if self._spec.numel != 1:
             raise ValueError(
-                f"only one element tensors can be converted to Python scalars, got shape {list(self.shape)}"
+                "only one element tensors can be converted to Python scalars, got shape "
+                f"{list(self.shape)}"
             )
         return self.item()
 

@@ -28,7 +28,9 @@ def rebuild_tensor(
     device: str,
     requires_grad: bool,
 ) -> Tensor:
-    """``values`` is a NumPy array, or "zero" for a zero tensor, or "none" on a device without values."""
+    """``values`` is a NumPy array, or "zero" for a zero tensor, or "none" on a device
+    without values.
+    """
     spec = spec_of(shape, None, dtypes.BY_NAME[dtype], resolve_device(device))
     if isinstance(values, str):
         tensor = zero_tensor(spec) if values == "zero" else allocate(spec)

@@ -28,7 +28,10 @@ class set_detect_anomaly:
 
 
 class detect_anomaly:
-    """A block in which a backward pass raises at the first NaN, naming the forward line. It is slow."""
+    """A block in which a backward pass raises at the first NaN, naming the forward line.
+
+    It is slow.
+    """
 
     def __init__(self, check_nan: bool = True) -> None:
         self.check_nan = check_nan

@@ -18,7 +18,10 @@ from nbgrad.graph.overrides import places_itself
 
 
 class FunctionCtx:
-    """What a `Function`'s ``forward`` leaves for its derivatives. Any attribute may be set on it."""
+    """What a `Function`'s ``forward`` leaves for its derivatives.
+
+    Any attribute may be set on it.
+    """
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -62,7 +65,8 @@ def _checked(tensors: tuple[Any, ...], method: str) -> tuple[Any, ...]:
     for position, tensor in enumerate(tensors):
         if tensor is not None and not isinstance(tensor, Tensor):
             raise TypeError(
-                f"{method} can only take tensors, but argument {position} is of type {type(tensor).__name__}"
+                f"{method} can only take tensors, but argument {position} is of type "
+                f"{type(tensor).__name__}"
             )
     return tensors
 
@@ -127,14 +131,14 @@ class CallNode(Node):
         gradients = tuple(returned) if isinstance(returned, list) else as_tuple(returned)
         if len(gradients) < count or any(extra is not None for extra in gradients[count:]):
             raise RuntimeError(
-                f"function {self.name()} returned an incorrect number of gradients (expected {count}, "
-                f"got {len(gradients)})"
+                f"function {self.name()} returned an incorrect number of gradients "
+                f"(expected {count}, got {len(gradients)})"
             )
         for index, (gradient, is_tensor) in enumerate(zip(gradients, self.input_is_tensor)):
             if gradient is not None and not (is_tensor and isinstance(gradient, Tensor)):
                 raise (TypeError if is_tensor else RuntimeError)(
-                    f"function {self.name()} returned a {type(gradient).__name__} as the gradient at "
-                    f"index {index}, which must be {'a Tensor or ' * is_tensor}None"
+                    f"function {self.name()} returned a {type(gradient).__name__} as the "
+                    f"gradient at index {index}, which must be {'a Tensor or ' * is_tensor}None"
                 )
         chosen = (gradients[edge.index] for edge in self.input_edges)
         return [None if gradient is None else refreshed(gradient) for gradient in chosen]

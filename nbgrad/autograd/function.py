@@ -35,8 +35,8 @@ from nbgrad.graph.overrides import takes_part
 class Function:
     """An operator with hand-written derivatives. Subclass it, and call ``apply``.
 
-    Define the static methods ``forward(ctx, *inputs)`` and ``backward(ctx, *grad_outputs)``, and for
-    forward mode ``jvp(ctx, *tangents)``. If ``setup_context(ctx, inputs, output)`` is defined,
+    Define the static methods ``forward(ctx, *inputs)`` and ``backward(ctx, *grad_outputs)``, and
+    for forward mode ``jvp(ctx, *tangents)``. If ``setup_context(ctx, inputs, output)`` is defined,
     ``forward`` takes no ``ctx``.
     """
 
@@ -153,7 +153,9 @@ class _Application:
         return returned
 
     def _own(self, output: Any) -> Any:
-        """An output as a tensor that may be given a history: never one that the caller also holds."""
+        """An output as a tensor that may be given a history: never one that the caller
+        also holds.
+        """
         if not isinstance(output, Tensor) or position_of(output, self.ctx._dirty) is not None:
             return output
         own = alias(output, output._spec.untracked)

@@ -2,7 +2,8 @@
 
 ``inputs`` is a tensor or a tuple of them, and results have the matching structure. With
 ``create_graph`` the results can be differentiated; with ``strict``, an output that is independent
-of an input raises, where it would get zeros. Every Jacobian is batched, whatever ``vectorize`` says.
+of an input raises, where it would get zeros. Every Jacobian is batched, whatever ``vectorize``
+says.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ def _flat(value: Any, what: str) -> tuple[Tensor, ...]:
     for index, item in enumerate(items):
         if not isinstance(item, Tensor):
             raise TypeError(
-                f"The {what} must be a Tensor or a tuple of Tensors, but element {index} is {type(item).__name__}"
+                f"The {what} must be a Tensor or a tuple of Tensors, but element {index} "
+                f"is {type(item).__name__}"
             )
     return items
 
@@ -54,7 +56,8 @@ def _check_dependence(func: Function, inputs: Any, every_pair: bool) -> None:
         for index, gradient in enumerate(found):
             if gradient is None:
                 raise RuntimeError(
-                    f"An output is independent of input {index}. This is not allowed in strict mode."
+                    f"An output is independent of input {index}. This is not allowed in "
+                    "strict mode."
                 )
 
 

@@ -42,7 +42,8 @@ class dtype:
         return complex128 if self.to_real() is float64 else complex64
 
     def __repr__(self) -> str:
-        # PyTorch's spelling, which evaluates under `import nbgrad as torch` and which programs parse.
+        # PyTorch's spelling, which evaluates under `import nbgrad as torch` and which
+        # programs parse.
         return f"torch.{self.name}"
 
     def __reduce__(self) -> tuple[Any, ...]:

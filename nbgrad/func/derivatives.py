@@ -138,7 +138,9 @@ class Tape:
 
 
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """``func(*primals)``, and a function from cotangents of that to the gradients of the primals."""
+    """``func(*primals)``, and a function from cotangents of that to the gradients of
+    the primals.
+    """
     tape = Tape(func, primals, has_aux, "vjp")
 
     def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:

@@ -39,8 +39,8 @@ def _with_ties(values: dict[str, Any], current: dict[str, Any]) -> dict[str, Any
         first = by_tensor.setdefault(id(current[name]), name)
         if values[first] is not values[name]:
             raise ValueError(
-                f"functional_call got multiple values for the tied tensors {sorted([first, name])}. "
-                "Pass tie_weights=False to untie them."
+                "functional_call got multiple values for the tied tensors "
+                f"{sorted([first, name])}. Pass tie_weights=False to untie them."
             )
     tied = {
         name: values[by_tensor[id(old)]] for name, old in current.items() if id(old) in by_tensor

@@ -47,7 +47,8 @@ def vmap(
         sizes = [batch.shape[0] for batch in batches.values()]
         if len(set(sizes)) != 1:
             raise ValueError(
-                f"vmap: expected at least one batched Tensor, and all of one batch size, but got sizes {sizes}"
+                "vmap: expected at least one batched Tensor, and all of one batch size, "
+                f"but got sizes {sizes}"
             )
         size, chunks = sizes[0], []
         step = chunk_size or size or 1
@@ -76,8 +77,8 @@ def vmap(
 def _batch_first(argument: Any, dim: Any) -> Tensor:
     if type(dim) is not int or not isinstance(argument, Tensor):
         raise ValueError(
-            f"vmap: got in_dim={dim!r} for an input of type {type(argument).__name__}. It must be an "
-            "int for a Tensor, or None for anything that is not batched."
+            f"vmap: got in_dim={dim!r} for an input of type {type(argument).__name__}. It "
+            "must be an int for a Tensor, or None for anything that is not batched."
         )
     if not -argument.ndim <= dim < argument.ndim:
         raise ValueError(f"vmap: got in_dim={dim} for a Tensor with {argument.ndim} dimensions")

@@ -30,7 +30,10 @@ def note_origin(node: Node) -> None:
 
 def describe_origin(node: Node) -> str:
     if node.hooks is None or node.hooks.origin is None:
-        return f"The forward pass of {node.name()} ran outside detect_anomaly, so its place is unknown."
+        return (
+            f"The forward pass of {node.name()} ran outside detect_anomaly, so its place "
+            "is unknown."
+        )
     lines = "".join(node.hooks.origin.format())
     return f"The forward call that made {node.name()} (most recent call last):\n{lines}"
 

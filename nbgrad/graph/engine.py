@@ -1,4 +1,6 @@
-"""The backward pass: visit the nodes from youngest to oldest, sending each gradient to the parents."""
+"""The backward pass: visit the nodes from youngest to oldest, sending each gradient to
+the parents.
+"""
 
 from __future__ import annotations
 
@@ -60,7 +62,8 @@ def _dead_ends(order: list[Node], ends: set[Node], targets: Collection[Node]) ->
 class BackwardPass:
     """One pass. With ``targets`` it does only the work that they need.
 
-    With ``accumulate`` it adds to ``.grad``; without, it leaves the targets' gradients in ``found``.
+    With ``accumulate`` it adds to ``.grad``; without, it leaves the targets' gradients in
+    ``found``.
     """
 
     def __init__(

@@ -62,12 +62,15 @@ class Instance:
     def fused_pull(self, index: int, g: Spec, saved: Sequence[int], addend: Spec | None) -> Any:
         """A quicker `pull` for when nothing is tracked, or None.
 
-        It takes the gradient and the ``saved`` operands, then an ``addend`` to add, if one is given.
+        It takes the gradient and the ``saved`` operands, then an ``addend`` to add, if one is
+        given.
         """
         return None
 
     def fused_patch(self, index: int, g: Spec) -> Launch | None:
-        """Likewise for a `Patch`: it adds to a contiguous total, given that, the gradient and the saved."""
+        """Likewise for a `Patch`: it adds to a contiguous total, given that, the
+        gradient and the saved.
+        """
         return None
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:

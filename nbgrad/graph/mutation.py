@@ -195,7 +195,8 @@ def overwrite(target: Tensor, value: Tensor) -> None:
         note_write(target)
     else:
         raise RuntimeError(
-            f"vmap: cannot write a batched value in place to a tensor of shape {list(target.shape)} "
+            "vmap: cannot write a batched value in place to a tensor of shape "
+            f"{list(target.shape)} "
             "that all samples share. Use the out-of-place operation, or make the target with "
             "new_zeros() or zeros_like() from a batched tensor."
         )

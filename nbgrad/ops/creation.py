@@ -1,4 +1,7 @@
-"""Factories. All take the keywords of `finish`: ``dtype``, ``device``, ``requires_grad`` and so on."""
+"""Factories.
+
+All take the keywords of `finish`: ``dtype``, ``device``, ``requires_grad`` and so on.
+"""
 
 from __future__ import annotations
 
@@ -175,7 +178,9 @@ def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor
 
 
 def _destination(device: Any) -> Any:
-    """Where an existing tensor goes: it stays, unless a device is named or has been made the default."""
+    """Where an existing tensor goes: it stays, unless a device is named or has been
+    made the default.
+    """
     has_default = defaults.blocks or defaults.chosen is not HOST
     return resolve_device(device) if has_default else device
 
@@ -274,7 +279,8 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
     for bound in (start, end):
         if isinstance(bound, AnyTensor) and bound._spec.ndim:
             raise RuntimeError(
-                f"linspace only supports 0-dimensional start and end tensors, got {list(bound._spec.shape)}"
+                "linspace only supports 0-dimensional start and end tensors, got "
+                f"{list(bound._spec.shape)}"
             )
     bounds, steps = (
         [as_number(bound, "linspace(): each bound") for bound in (start, end)],

@@ -64,7 +64,8 @@ _DIVISIONS = {
 def _division(rounding_mode: str | None) -> Operator:
     if rounding_mode not in _DIVISIONS:
         raise RuntimeError(
-            f"div expected rounding_mode to be one of None, 'trunc', or 'floor' but found {rounding_mode!r}"
+            "div expected rounding_mode to be one of None, 'trunc', or 'floor' but found "
+            f"{rounding_mode!r}"
         )
     return _DIVISIONS[rounding_mode]
 
@@ -164,7 +165,10 @@ def lerp_(self: Tensor, end: Tensor, weight: Any) -> Tensor:
 
 
 def _clamping(input: Tensor, low: Any, high: Any) -> tuple[Any, ...]:
-    """The primitive and its bounds. One beyond an integer dtype's range is drawn in, not wrapped."""
+    """The primitive and its bounds.
+
+    One beyond an integer dtype's range is drawn in, not wrapped.
+    """
     if low is None and high is None:
         raise RuntimeError("clamp(): At least one of 'min' or 'max' must not be None")
     check_tensor(input, "clamp")
@@ -267,7 +271,10 @@ def nan_to_num_(self: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
 def where(
     condition: Tensor, input: Any = None, other: Any = None, *, out: Tensor | None = None
 ) -> Any:
-    """``input`` where ``condition`` holds and ``other`` elsewhere. Alone, the indices where it holds."""
+    """``input`` where ``condition`` holds and ``other`` elsewhere.
+
+    Alone, the indices where it holds.
+    """
     if input is None and other is None:
         check_tensor(condition, "where", "condition")
         return condition.nonzero(as_tuple=True)

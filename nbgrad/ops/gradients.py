@@ -56,7 +56,8 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
         self._spec, self._node = spec.with_flags(spec.flags & ~GRAD), None
     elif spec.dtype.kind < FLOATING:
         raise RuntimeError(
-            f"only Tensors of floating point and complex dtype can require gradients, got {spec.dtype}"
+            "only Tensors of floating point and complex dtype can require gradients, got "
+            f"{spec.dtype}"
         )
     else:
         self._base = None  # a leaf has no history for a write to change
@@ -97,7 +98,10 @@ def _node_for(tensor: Tensor, action: str) -> Node:
 
 
 def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-    """Call ``hook`` with each gradient of this tensor. What it returns, if anything, replaces that."""
+    """Call ``hook`` with each gradient of this tensor.
+
+    What it returns, if anything, replaces that.
+    """
     return _node_for(self, "register a hook on").hooked().on_gradient.add(hook)
 
 
@@ -207,7 +211,8 @@ def make_dual_at(at: forward.Level, tensor: Tensor, tangent: Tensor) -> Tensor:
     for each in (tensor, tangent):
         if each.dtype.kind < FLOATING:
             raise ValueError(
-                f"Expected primal and tangent to be floating point or complex, but got: {each.dtype}"
+                "Expected primal and tangent to be floating point or complex, but got: "
+                f"{each.dtype}"
             )
         if forward.tangent_at(refreshed(each), at) is not None:
             raise RuntimeError(
@@ -215,8 +220,8 @@ def make_dual_at(at: forward.Level, tensor: Tensor, tangent: Tensor) -> Tensor:
             )
     if (tangent.shape, tangent.device) != (tensor.shape, tensor.device):
         raise RuntimeError(
-            f"Trying to set a forward gradient of size {list(tangent.shape)} on {tangent.device} for "
-            f"a tensor of size {list(tensor.shape)} on {tensor.device}"
+            f"Trying to set a forward gradient of size {list(tangent.shape)} on "
+            f"{tangent.device} for a tensor of size {list(tensor.shape)} on {tensor.device}"
         )
     dual = tensor[...]
     forward.set_tangent(dual, at, forward.laid_out_for(dual, tangent))

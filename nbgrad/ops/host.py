@@ -44,7 +44,8 @@ def from_numpy(array: NDArray, /) -> Tensor:
     dtype = FROM_NUMPY.get(array.dtype) or _dtype_of(array)
     if not array.dtype.isnative:
         raise ValueError(
-            f"the array's byte order ({array.dtype.str}) is not this machine's: use tensor(), which copies"
+            f"the array's byte order ({array.dtype.str}) is not this machine's: use "
+            "tensor(), which copies"
         )
     size, shape = dtype.itemsize, array.shape
     strides = None
@@ -67,7 +68,8 @@ def _shared_array(tensor: Tensor) -> NDArray:
     spec, size = tensor._spec, tensor._spec.dtype.itemsize
     if spec.flags & BATCHED:
         raise RuntimeError(
-            "vmap: a batched tensor stands for many values, so it cannot be read by item(), bool(), "
+            "vmap: a batched tensor stands for many values, so it cannot be read by "
+            "item(), bool(), "
             "tolist() or numpy(), nor decide a shape as in nonzero(). Use where() to choose."
         )
     if spec.flags & SPARSE:
@@ -194,7 +196,7 @@ def is_nonzero(input: Tensor) -> bool:
     if input._spec.numel != 1:
         amount = "more than one value" if input._spec.numel else "no values"
         raise RuntimeError(
-            f"Boolean value of Tensor with {amount} is ambiguous (shape {list(input._spec.shape)}): "
-            "use .any() or .all()"
+            f"Boolean value of Tensor with {amount} is ambiguous (shape "
+            f"{list(input._spec.shape)}): use .any() or .all()"
         )
     return bool(item(input))

@@ -95,7 +95,10 @@ def _dims_taken(item: Any) -> int:
 
 
 def _resolve(tensor: Tensor, items: Sequence[Any]) -> tuple[Tensor, dict[int, Tensor]]:
-    """Apply a key's basic part. The rest is returned by the dimension at which each index starts."""
+    """Apply a key's basic part.
+
+    The rest is returned by the dimension at which each index starts.
+    """
     items = [_as_index(item) for item in items]
     skipped = tensor._spec.ndim - sum(map(_dims_taken, items))
     basic: list[Any] = []

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 def _check_list(tensors: Any, function: str, error: type[Exception]) -> None:
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(
-            f"{function}(): argument 'tensors' must be a list or tuple of Tensors, not {type(tensors).__name__}"
+            f"{function}(): argument 'tensors' must be a list or tuple of Tensors, not "
+            f"{type(tensors).__name__}"
         )
     if not tensors:
         raise error(f"{function}(): expected a non-empty list of Tensors")
@@ -44,7 +45,9 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None)
 
 
 def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of consecutive pieces: of one size, the last perhaps shorter, or of the listed sizes."""
+    """Views of consecutive pieces: of one size, the last perhaps shorter, or of the
+    listed sizes.
+    """
     check_tensor(tensor, "split", "tensor")
     if tensor._spec.ndim == 0:
         raise RuntimeError("split expects at least a 1-dimensional tensor")
@@ -60,8 +63,8 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
         )
     if sum(sizes) != length or min(sizes, default=0) < 0:
         raise RuntimeError(
-            f"split_with_sizes expects non-negative sizes that sum exactly to {length} (the size of "
-            f"dimension {dim}), but got {list(sizes)}"
+            f"split_with_sizes expects non-negative sizes that sum exactly to {length} "
+            f"(the size of dimension {dim}), but got {list(sizes)}"
         )
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return tuple([views.sliced(tensor, dim, start, stop) for start, stop in bounds])
@@ -95,7 +98,8 @@ def repeat(self: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
     times = shape_argument(counts, repeats, "repeat")
     if len(times) < self.ndim or min(times, default=0) < 0:
         raise RuntimeError(
-            f"repeat needs a non-negative count for each of {self.ndim} dimensions, got {list(times)}"
+            f"repeat needs a non-negative count for each of {self.ndim} dimensions, got "
+            f"{list(times)}"
         )
     shape = (1,) * (len(times) - self.ndim) + self._spec.shape
     spread = [n for pair in zip(times, shape) for n in pair]
@@ -148,7 +152,10 @@ def flip(input: Tensor, *which: Any, dims: Any = None) -> Tensor:
 
 
 def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
-    """Shift elements along dimensions, wrapping around. With no ``dims``, along the flattened tensor."""
+    """Shift elements along dimensions, wrapping around.
+
+    With no ``dims``, along the flattened tensor.
+    """
     check_tensor(input, "roll")
     shifts, dims = as_ints(shifts, "shifts"), () if dims is None else as_ints(dims, "dims")
     if not shifts or len(shifts) != (len(dims) or 1):

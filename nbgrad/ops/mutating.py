@@ -53,7 +53,8 @@ def foreach_add_(tensors: Sequence[Tensor], other: Any, *, alpha: Any = 1) -> No
     others = other if isinstance(other, (list, tuple)) else [other] * len(tensors)
     if not tensors or len(others) != len(tensors):
         raise RuntimeError(
-            f"Tensor lists must have the same, non-zero length, but got {len(tensors)} and {len(others)}"
+            f"Tensor lists must have the same, non-zero length, but got {len(tensors)} and "
+            f"{len(others)}"
         )
     for tensor, addend in zip(tensors, others):  # refuse the whole list before writing to any
         check_tensor(tensor, "_foreach_add_", "self")
@@ -64,7 +65,10 @@ def foreach_add_(tensors: Sequence[Tensor], other: Any, *, alpha: Any = 1) -> No
 
 
 def resize_(self: Tensor, *sizes: Any, size: Any = None, memory_format: Any = None) -> Tensor:
-    """Reinterpret the storage under another shape, growing it if need be. New elements are not set."""
+    """Reinterpret the storage under another shape, growing it if need be.
+
+    New elements are not set.
+    """
     shape, old = shape_argument(sizes, size, "resize_"), refreshed(self)._spec
     check_writable(old, may_repeat=True)
     if shape == old.shape and memory_format is None:
@@ -119,7 +123,8 @@ def set_data(self: Tensor, new: Tensor) -> None:
     old = refreshed(self)._spec
     if old.flags & GRAD and new._spec.dtype.kind < FLOATING:
         raise RuntimeError(
-            f"data set to a tensor that requires gradients must be floating point or complex, got {new.dtype}"
+            "data set to a tensor that requires gradients must be floating point or "
+            f"complex, got {new.dtype}"
         )
     if new._spec.untracked is not old.untracked:
         note_write(self)  # nodes that saved this tensor have kernels for its old layout

@@ -79,8 +79,8 @@ def _add_product(name: str, input: Tensor, product: Tensor, beta: Any, alpha: An
         input._spec.shape, product._spec.shape
     ):
         raise RuntimeError(
-            f"{name}(): input ({input.dtype}, {list(input.shape)}) must have the dtype of the product "
-            f"({product.dtype}, {list(product.shape)}) and broadcast to its shape"
+            f"{name}(): input ({input.dtype}, {list(input.shape)}) must have the dtype of "
+            f"the product ({product.dtype}, {list(product.shape)}) and broadcast to its shape"
         )
     if alpha != 1:
         product = product * product.new_full((), alpha)

@@ -1,4 +1,7 @@
-"""Random tensors. Each function takes a ``generator``, and the factories take `creation`'s keywords."""
+"""Random tensors.
+
+Each function takes a ``generator``, and the factories take `creation`'s keywords.
+"""
 
 from __future__ import annotations
 
@@ -139,7 +142,9 @@ def randint(
     generator: Generator | None = None,
     **options: Any,
 ) -> Tensor:
-    """``randint([low,] high, size)``: integers that are uniform from ``low`` up to but not ``high``."""
+    """``randint([low,] high, size)``: integers that are uniform from ``low`` up to but
+    not ``high``.
+    """
     if size is None:
         if not args or not isinstance(args[-1], (tuple, list)):
             raise TypeError("randint() needs a size, as a tuple of ints")
@@ -230,7 +235,10 @@ def normal(
     generator: Generator | None = None,
     **options: Any,
 ) -> Tensor:
-    """Normal numbers, each with its own ``mean`` and ``std`` if those are tensors. No gradient flows."""
+    """Normal numbers, each with its own ``mean`` and ``std`` if those are tensors.
+
+    No gradient flows.
+    """
     tensors = [each for each in (mean, std) if isinstance(each, AnyTensor)]
     if not tensors:
         return finish(_normal(generator, mean, std), shape_argument((), size, "normal"), **options)
@@ -297,7 +305,8 @@ def multinomial(
     count = as_int(num_samples, "num_samples")
     if input.ndim not in (1, 2) or not input.is_floating_point():
         raise RuntimeError(
-            f"multinomial needs a floating-point vector or matrix, got {input.dtype} of shape {list(input.shape)}"
+            f"multinomial needs a floating-point vector or matrix, got {input.dtype} of "
+            f"shape {list(input.shape)}"
         )
     categories = input.shape[-1]
     if categories > MOST_CATEGORIES:
@@ -309,7 +318,8 @@ def multinomial(
     weights = (input if input.ndim == 2 else input[None]).detach().to(float64)
     if not _holds(weights.isfinite() & (weights >= 0)) or not _holds((weights > 0).any(1)):
         raise RuntimeError(
-            "invalid multinomial distribution: weights must be finite, non-negative and not all zero"
+            "invalid multinomial distribution: weights must be finite, non-negative and "
+            "not all zero"
         )
     weights = weights / weights.amax(1, True)
     picks = (_with_replacement if replacement else _without_replacement)(weights, count, generator)

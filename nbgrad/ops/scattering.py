@@ -59,7 +59,8 @@ def _check_within(name: str, index: Tensor, other: Tensor, role: str, free_dim: 
 def _check_same_dtype(name: str, table: Tensor, source: Tensor) -> None:
     if source._spec.dtype is not table._spec.dtype:
         raise RuntimeError(
-            f"{name}(): Expected self.dtype to be equal to src.dtype, but got {table.dtype} and {source.dtype}"
+            f"{name}(): Expected self.dtype to be equal to src.dtype, but got "
+            f"{table.dtype} and {source.dtype}"
         )
 
 
@@ -107,8 +108,8 @@ def _index_add(
     source, wanted = _with_a_dim(source), layout.replaced(table._spec.shape, dim, picks._spec.numel)
     if source._spec.shape != wanted:
         raise RuntimeError(
-            f"index_add(): source must have shape {list(wanted)}, that of self with a slice per index, "
-            f"but got {list(source.shape)}"
+            f"index_add(): source must have shape {list(wanted)}, that of self with a "
+            f"slice per index, but got {list(source.shape)}"
         )
     if type(alpha) is not int or alpha != 1:
         source = source * source.new_full((), alpha)
@@ -124,7 +125,9 @@ def index_add(
     alpha: Any = 1,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A copy with ``alpha`` times each slice of ``source`` added to the slice that ``index`` names."""
+    """A copy with ``alpha`` times each slice of ``source`` added to the slice that
+    ``index`` names.
+    """
     return deliver(
         "index_add", _index_add(input, dim, index, source, alpha, False), out, (index, source)
     )
@@ -167,7 +170,9 @@ def scatter(
     reduce: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A copy with each element of ``src``, or one number, put where ``index`` says along ``dim``."""
+    """A copy with each element of ``src``, or one number, put where ``index`` says
+    along ``dim``.
+    """
     return deliver(
         "scatter", _scatter(input, dim, index, src, value, reduce, False), out, (index, src)
     )
@@ -199,7 +204,9 @@ def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False, out: Tensor | None = None) -> Any:
-    """The indices of the non-zero elements: a row for each, or with ``as_tuple`` a vector per dimension."""
+    """The indices of the non-zero elements: a row for each, or with ``as_tuple`` a
+    vector per dimension.
+    """
     check_tensor(input, "nonzero")
     if as_tuple and out is not None:
         raise TypeError("nonzero does not support the out kwarg when as_tuple is True")

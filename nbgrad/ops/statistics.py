@@ -59,7 +59,8 @@ def _variance(
     count = x._spec.numel // centre._spec.numel if centre._spec.numel else 1 + correction
     if count <= correction:
         warnings.warn(
-            f"{name}(): degrees of freedom is <= 0, with {count} elements and a correction of {correction:g}",
+            f"{name}(): degrees of freedom is <= 0, with {count} elements and a correction "
+            f"of {correction:g}",
             stacklevel=3,
         )
     return _squared_magnitude(x - centre).sum(dim, keepdim) / float(max(count - correction, 0))

@@ -43,7 +43,8 @@ def _reinterpret(tensor: Tensor, dtype: dtypes.dtype) -> Tensor:
         old != new and (strides[-1:] != (1,) or any(n % new for n in scaled))
     ):
         raise RuntimeError(
-            f"cannot view {spec.dtype} of shape {list(shape)} and strides {list(strides)} as {dtype}: "
+            f"cannot view {spec.dtype} of shape {list(shape)} and strides {list(strides)} "
+            f"as {dtype}: "
             "the last dimension must be contiguous and divide evenly, with no conjugation pending"
         )
     if old != new:

@@ -107,7 +107,9 @@ def _division_by_zero() -> Exception:
 
 
 def _divide_integers(x: Any, y: Any) -> tuple[Any, Any]:
-    """The quotient toward zero and its remainder, without the two cases in which processors trap."""
+    """The quotient toward zero and its remainder, without the two cases in which
+    processors trap.
+    """
     by_minus_one = y == -1 if y.dtype.is_signed else cast(False, bool_)
     divisor = require(y != 0, select((y == 0) | by_minus_one, 1, y))
     return select(by_minus_one, -x, x.quotient(divisor)), x.residue(divisor)
@@ -167,7 +169,8 @@ def remainder(x: Any, y: Any) -> Any:
 def _check_negation(common: DType, key: Key) -> None:
     if common is bool_:
         raise NotImplementedError(
-            "Negation, the `-` operator, on a bool tensor is not supported. Use `~` to invert a mask."
+            "Negation, the `-` operator, on a bool tensor is not supported. Use `~` to "
+            "invert a mask."
         )
 
 
@@ -184,7 +187,10 @@ def sign(x: Any) -> Any:
 
 
 def direction(x: Any) -> Any:
-    """``x / |x|``, and 0 at 0. Not being holomorphic, the complex case cannot be one linear rule."""
+    """``x / |x|``, and 0 at 0.
+
+    Not being holomorphic, the complex case cannot be one linear rule.
+    """
     if not x.dtype.is_complex:
         return sign(x)
     return where(x == 0, 0, x / abs(where(x == 0, 1, x)))

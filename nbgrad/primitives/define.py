@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from nbgrad.core.spec import Key, Spec
 from nbgrad.graph.dispatch import Primitive
-from nbgrad.graph.families.maps import ALL, REAL, Map, Pointwise, Promotion
+from nbgrad.graph.families.maps import Map
+from nbgrad.graph.families.pointwise import ALL, REAL, Pointwise, Promotion
 from nbgrad.graph.mutation import Writes
 from nbgrad.graph.out import compute_into
 from nbgrad.graph.overrides import claimants, intercept

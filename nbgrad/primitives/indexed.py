@@ -17,7 +17,8 @@ from nbgrad.graph.base import zero_tensor
 from nbgrad.graph.batching import BatchLevel, aligned, as_batch
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.indexed import Addressing, Style, trace_gather, trace_scatter
-from nbgrad.graph.families.maps import Source, copier
+from nbgrad.graph.families.maps import copier
+from nbgrad.graph.families.pointwise import Source
 from nbgrad.graph.forward import is_absent
 from nbgrad.graph.instance import Instance, Patch, compile_loop, operand_over
 from nbgrad.graph.mutation import Writes
@@ -70,7 +71,10 @@ class Gather(Instance):
 
 
 class Scatter(Instance):
-    """The operands are a table, the values, then the indices. Without ``combine``, the last wins."""
+    """The operands are a table, the values, then the indices.
+
+    Without ``combine``, the last wins.
+    """
 
     def __init__(self, keys: tuple[Any, ...], style: Style, dims: tuple[int, ...], combine: Any):
         self.keys, self.style, self.dims, self.combine = keys, style, dims, combine
@@ -83,8 +87,8 @@ class Scatter(Instance):
         shape = self.addressing.shape
         if isinstance(values, Spec) and not layout.broadcasts_to(values.shape, shape):
             raise RuntimeError(
-                f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to "
-                f"indexing result of shape {list(shape)}"
+                f"shape mismatch: value tensor of shape {list(values.shape)} cannot be "
+                f"broadcast to indexing result of shape {list(shape)}"
             )
 
     def launch(self) -> Launch:

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 
 class Matmul(Instance):
-    """The loop runs over the batch, then rows, columns and depth. A vector lacks rows or columns."""
+    """The loop runs over the batch, then rows, columns and depth.
+
+    A vector lacks rows or columns.
+    """
 
     reads_zero_tensors = True
 
@@ -43,7 +46,8 @@ class Matmul(Instance):
             )
         if left.dtype is not right.dtype:
             raise RuntimeError(
-                f"expected mat1 and mat2 to have the same dtype, but got: {left.dtype} != {right.dtype}"
+                f"expected mat1 and mat2 to have the same dtype, but got: {left.dtype} != "
+                f"{right.dtype}"
             )
         if left.dtype is bool_:
             raise NotImplementedError('"matmul" is not implemented for torch.bool')

@@ -299,9 +299,10 @@ class Restride(View):
             needed = (offset + span) * size if span else 0
             if offset < 0 or needed > source._storage.nbytes or offset > layout.MAX_EXTENT // size:
                 raise RuntimeError(
-                    f"setStorage: sizes {list(result.shape)}, strides {list(result.strides)}, storage "
-                    f"offset {offset}, and itemsize {size} requiring a storage size of {needed} are "
-                    f"out of bounds for storage of size {source._storage.nbytes}"
+                    f"setStorage: sizes {list(result.shape)}, strides "
+                    f"{list(result.strides)}, storage "
+                    f"offset {offset}, and itemsize {size} requiring a storage size of "
+                    f"{needed} are out of bounds for storage of size {source._storage.nbytes}"
                 )
             return view_of(source, result, offset)
 

@@ -13,7 +13,7 @@ from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Key, Spec, spec_of
 from nbgrad.graph.batching import BatchLevel, aligned, as_batch
-from nbgrad.graph.families.maps import Source
+from nbgrad.graph.families.pointwise import Source
 from nbgrad.graph.instance import compile_loop, operand_over
 from nbgrad.kernels import loop as loops
 from nbgrad.kernels.expr import Expr, require, select
@@ -64,7 +64,8 @@ class Addressing:
         except RuntimeError:
             shapes = ", ".join(str(list(index.shape)) for index in self.indices)
             raise IndexError(
-                f"shape mismatch: indexing tensors could not be broadcast together with shapes {shapes}"
+                "shape mismatch: indexing tensors could not be broadcast together with "
+                f"shapes {shapes}"
             ) from None
 
     def _error_type(self) -> type[Exception]:

@@ -2,213 +2,39 @@
 
 from __future__ import annotations
 
-import enum
 import functools
-import inspect
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Extent, Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.devices import HOST
-from nbgrad.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, OF_NUMBER
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.promotion import common_device, common_dtype
-from nbgrad.core.spec import CONJ, NEG, ZERO, Key, Spec, spec_of
+from nbgrad.core.promotion import common_device
+from nbgrad.core.spec import ZERO, Key, Spec, spec_of
 from nbgrad.graph.base import make, zero_tensor
 from nbgrad.graph.batching import BatchLevel, aligned
 from nbgrad.graph.dispatch import Primitive
+from nbgrad.graph.families.pointwise import (
+    Pointwise,
+    Promotion,
+    Source,
+    adjoint,
+    promoted_dtype,
+    trace,
+    trace_pull,
+    trace_push,
+)
 from nbgrad.graph.forward import is_absent
 from nbgrad.graph.instance import OUT, Instance, compile_loop, operand_over
 from nbgrad.graph.widening import stacked
 from nbgrad.kernels import loop as loops
-from nbgrad.kernels.expr import walk
 from nbgrad.kernels.loop import RESULT, Body, Loop
-from nbgrad.kernels.values import Zero, cast
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
-
-Rule = Callable[..., Any]
-
-ALL = (BOOLEAN, INTEGER, FLOATING, COMPLEX)
-REAL = (BOOLEAN, INTEGER, FLOATING)
-
-
-class Promotion(enum.Enum):
-    """How the result's dtype follows from the operands' common one."""
-
-    SAME = enum.auto()
-    INT_TO_FLOAT = enum.auto()
-    TO_REAL = enum.auto()
-    TO_BOOL = enum.auto()
-
-
-@dataclass(frozen=True, eq=False)
-class Pointwise:
-    """An elementwise operator, as scalar mathematics.
-
-    ``derivative`` has a rule per operand, or None where the derivative is zero. A rule is linear in
-    its first parameter, a cotangent or a tangent alike. Its other parameters name the operands, or
-    ``out``, that it needs, and those are what gets saved. It runs on expressions to make one
-    kernel, and on tensors when it must be differentiated again.
-
-    The body may also take the keywords ``position``, the element's row-major index, and ``dtype``.
-    """
-
-    body: Callable[..., Any]
-    name: str
-    derivative: Sequence[Rule | None] = ()
-    promote: Promotion = Promotion.SAME
-    kinds: Sequence[int] = ALL  # of the dtypes that it computes in
-    exact: Sequence[str] = ()  # operands that keep their own dtypes
-    factors: Sequence[str] = ()  # operands that have no say in promotion
-    skips_zeros: bool = False  # whether a zero tensor drops out of sums and absorbs in products
-    # Whether PyTorch makes the result contiguous for these keys, whatever their order in memory.
-    contiguous: Callable[..., bool] = lambda *keys: False
-    check: Callable[..., None] | None = None  # takes the common dtype and the operands' keys
-    integer_error: Callable[[], Exception] | None = None  # for a `require` that fails
-
-    @functools.cached_property
-    def operands(self) -> tuple[str, ...]:
-        return tuple(inspect.getfullargspec(self.body).args)
-
-    @functools.cached_property
-    def keywords(self) -> tuple[str, ...]:
-        return tuple(inspect.getfullargspec(self.body).kwonlyargs)
-
-    @functools.cached_property
-    def needs(self) -> tuple[tuple[int, ...], ...]:
-        """For each operand, the positions of what its rule takes."""
-        positions = {"out": OUT} | {name: index for index, name in enumerate(self.operands)}
-        rules = [*self.derivative, *[None] * len(self.operands)][: len(self.operands)]
-        return tuple(
-            tuple(positions[name] for name in inspect.getfullargspec(rule).args[1:]) if rule else ()
-            for rule in rules
-        )
-
-    def rule(self, index: int) -> Rule | None:
-        return self.derivative[index] if index < len(self.derivative) else None
-
-
-class Source(NamedTuple):
-    """What tracing needs to know of an operand."""
-
-    dtype: DType
-    flags: int = 0
-    is_number: bool = False
-
-    @classmethod
-    def of(cls, key: Key) -> Source:
-        if isinstance(key, Spec):
-            return cls(key.dtype, key.flags & (CONJ | NEG | ZERO))
-        return cls(OF_NUMBER[key], 0, True)
-
-    def read(self, slot: int) -> Any:
-        return (
-            cast(0, self.dtype) if self.flags & ZERO else loops.read(slot, self.dtype, self.flags)
-        )
-
-
-def _operand_value(
-    definition: Pointwise, index: int, source: Source, slot: int, common: DType
-) -> Any:
-    value = source.read(slot)
-    if index == OUT or definition.operands[index] in definition.exact:
-        return value
-    if definition.skips_zeros and source.flags & ZERO:
-        return Zero(common)
-    # Arithmetic on 16-bit floats keeps a number's float32 precision; a comparison must not.
-    exact = source.dtype is common or (
-        source.is_number and definition.promote is not Promotion.TO_BOOL
-    )
-    return cast(value, common) if exact else loops.rounded(value, common)
-
-
-@functools.lru_cache(maxsize=4096)
-def _trace(
-    definition: Pointwise, sources: tuple[Source, ...], common: DType, result: Source
-) -> tuple[Body, bool, bool]:
-    """The body, whether its value is a symbolic zero, and whether it can fail."""
-    count = len(sources)
-    values = [_operand_value(definition, i, source, i, common) for i, source in enumerate(sources)]
-    keywords = {"position": loops.read_position(count + 1), "dtype": result.dtype}
-    value = definition.body(*values, **{name: keywords[name] for name in definition.keywords})
-    body = Body(loops.write(count, value, result.dtype, result.flags))
-    return body, isinstance(value, Zero), any(n.op == "require" for n in walk(body.roots()))
-
-
-def _adjoint(rule: Rule, g: Any, arguments: Sequence[Any], is_complex: bool) -> Any:
-    return rule(g.conj(), *arguments).conj() if is_complex else rule(g, *arguments)
-
-
-@functools.lru_cache(maxsize=4096)
-def _trace_pull(
-    definition: Pointwise,
-    index: int,
-    sources: tuple[Source, ...],
-    common: DType,
-    dtype: DType,
-    summed: bool,
-    added: Source | None,
-) -> tuple[Body, bool]:
-    """The body of a pull, and whether its rule is the identity.
-
-    Its operands are the gradient, what the rule needs, the result and the addend.
-    """
-    rule, count = definition.rule(index), len(sources)
-    assert rule is not None
-    g = cast(sources[0].read(0), common)
-    arguments = [
-        _operand_value(definition, position, sources[slot], slot, common)
-        for slot, position in enumerate(definition.needs[index], 1)
-    ]
-    is_identity = rule(g, *arguments) is g
-    value, fold = cast(_adjoint(rule, g, arguments, common.is_complex), dtype), None
-    if summed:
-        value, fold = loops.accumulated(value.dtype), loops.fold(value, 0, operator.add)
-    if added is not None:
-        value = added.read(count + 1) + value
-    return Body(loops.write(count, value, dtype), fold), is_identity
-
-
-@functools.lru_cache(maxsize=4096)
-def _trace_push(
-    definition: Pointwise, sources: tuple[Source, ...], common: DType, live: tuple[int, ...]
-) -> Body:
-    """The body of a push. Its operands are the primal's, its result, the ``live`` tangents, the sum."""
-    count = len(definition.operands)
-    values = [_operand_value(definition, i, sources[i], i, common) for i in range(count)]
-    values.append(sources[count].read(count))
-    terms = [
-        rule(
-            cast(sources[slot].read(slot), common), *(values[at] for at in definition.needs[index])
-        )
-        for slot, index in enumerate(live, count + 1)
-        if (rule := definition.rule(index))
-    ]
-    return Body(
-        loops.write(len(sources), functools.reduce(operator.add, terms), sources[count].dtype)
-    )
-
-
-def _common_dtype(definition: Pointwise, keys: Sequence[Key]) -> DType | None:
-    voting = [
-        key
-        for name, key in zip(definition.operands, keys)
-        if name not in definition.exact and name not in definition.factors
-    ]
-    if not voting:
-        return None
-    common = common_dtype(voting)
-    if definition.promote is Promotion.INT_TO_FLOAT and common.kind < FLOATING:
-        return dtypes.get_default_dtype()
-    if definition.promote is Promotion.TO_BOOL and common.kind == INTEGER and int in voting:
-        return dtypes.int64  # so that 300 is not mistaken for 44 beside uint8
-    return common
 
 
 class Map(Instance):
@@ -220,7 +46,7 @@ class Map(Instance):
         super().__init__(keys)
         self.definition = definition
         self.name = "".join(word.capitalize() for word in definition.name.split("_"))
-        self.common: DType = _common_dtype(definition, keys) or Source.of(result or keys[0]).dtype
+        self.common: DType = promoted_dtype(definition, keys) or Source.of(result or keys[0]).dtype
         if definition.check:
             definition.check(self.common, *keys)
         if self.common.kind not in definition.kinds:
@@ -243,7 +69,7 @@ class Map(Instance):
         return spec_of(shape, strides, dtype, common_device(specs, host_scalars=True))
 
     def _trace(self, result: Spec) -> tuple[Body, bool, bool]:
-        return _trace(self.definition, self.sources, self.common, Source.of(result))
+        return trace(self.definition, self.sources, self.common, Source.of(result))
 
     def _loop(self, result: Spec, first: int, argument: int) -> Loop:
         shape = result.shape
@@ -298,7 +124,7 @@ class Map(Instance):
         rule = self.definition.rule(index)
         if rule is None or is_absent(g):
             return zero_tensor(self.keys[index].form)
-        return _adjoint(rule, g, self._arguments(index, saved), self.common.is_complex)
+        return adjoint(rule, g, self._arguments(index, saved), self.common.is_complex)
 
     def fused_pull(self, index: int, g: Spec, saved: Sequence[int], addend: Spec | None) -> Any:
         operand, shape = self.keys[index], self.result.shape
@@ -312,7 +138,7 @@ class Map(Instance):
         summed = tuple(dim for dim, size in enumerate(padded) if size != shape[dim])
         sources = tuple(map(Source.of, keys))
         added = addend and Source.of(addend)
-        body, is_identity = _trace_pull(
+        body, is_identity = trace_pull(
             self.definition, index, sources, self.common, result.dtype, bool(summed), added
         )
         if is_identity and g.form is operand.form and addend is None:
@@ -340,7 +166,7 @@ class Map(Instance):
             return None
         keys: list[Any] = [*self.keys, result, *(tangents[index] for index in live), result]
         arguments = [*range(count + 1), *(count + 1 + index for index in live), RESULT]
-        body = _trace_push(self.definition, tuple(map(Source.of, keys[:-1])), self.common, live)
+        body = trace_push(self.definition, tuple(map(Source.of, keys[:-1])), self.common, live)
         operands = [operand_over(result.shape, key, at) for key, at in zip(keys, arguments)]
         return compile_loop(Loop(body, result.shape, operands), 2 * count + 1, result)
 

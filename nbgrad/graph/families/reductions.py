@@ -11,7 +11,7 @@ from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph.batching import BatchLevel, aligned, as_batch
-from nbgrad.graph.families.maps import Source
+from nbgrad.graph.families.pointwise import Source
 from nbgrad.graph.instance import Instance, compile_loop, operand_over
 from nbgrad.kernels import loop as loops
 from nbgrad.kernels.expr import Expr

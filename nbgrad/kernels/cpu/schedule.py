@@ -154,7 +154,10 @@ class _Plan:
         return rows * (ROW_NS + per_vector * -(-columns.size // lanes))
 
     def _tiles(self, row_dim: int, nanoseconds: float, widest: int, tallest: int) -> list[Axis]:
-        """Cut to within the limits, then for the threads. Rows stay whole if they can, to stream."""
+        """Cut to within the limits, then for the threads.
+
+        Rows stay whole if they can, to stream.
+        """
         columns, rows = self.dims[0], self.dims[row_dim]
         width = even_tile(columns.size, columns.size / widest, 64)
         height = even_tile(rows.size, rows.size / tallest)
