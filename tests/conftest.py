@@ -7,7 +7,7 @@ import pytest
 
 import nbgrad
 
-pytest.register_assert_rewrite("helpers", "finite_differences")
+pytest.register_assert_rewrite("helpers", "processes")
 
 
 @pytest.fixture(params=["cpu"])
@@ -36,4 +36,5 @@ def isolated_settings():
     yield
     nbgrad.set_num_threads(threads)
     nbgrad.set_default_dtype(nbgrad.float32)
+    nbgrad.set_default_device(None)
     assert nbgrad.is_grad_enabled()

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nbgrad
+from nbgrad.autograd import grad, gradcheck, gradgradcheck
 
 INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -117,3 +118,55 @@ def meaningful_strides(tensor):
     return [
         stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1 and tensor.numel()
     ]
+
+
+STRICT = {"atol": 1e-6, "rtol": 1e-6, "check_grad_dtypes": True, "check_batched_grad": True}
+
+
+def check_derivatives(function, inputs, *, order=2, note=""):
+    """Check every entry of the derivatives, in both modes, by float64 or complex128 tensors.
+
+    Each further order checks the gradient, as a function of the inputs and of the cotangents.
+    """
+    __tracebackhide__ = True
+    try:
+        _check_derivatives(function, [x.detach().clone().requires_grad_() for x in inputs], order)
+    except Exception as error:
+        error.add_note(f"while checking the derivatives of {note or function}")
+        raise
+
+
+def _check_derivatives(function, leaves, order):
+    assert gradcheck(function, leaves, check_forward_ad=True, **STRICT)
+    _check_untracked_outputs(function, leaves)
+    tracked = [y for y in outputs(function(*leaves)) if y.requires_grad]
+    if order == 1 or not tracked:
+        return
+    assert gradgradcheck(function, leaves, check_fwd_over_rev=True, **STRICT)
+
+    def gradients(*tensors):
+        primals = [x.requires_grad_() for x in tensors[: len(leaves)]]
+        ys = [y for y in outputs(function(*primals)) if y.requires_grad]
+        found = grad(ys, primals, tensors[len(leaves) :], create_graph=True, allow_unused=True)
+        return [nbgrad.zeros_like(x) if g is None else g for x, g in zip(primals, found)]
+
+    rng = np.random.default_rng(0)
+    cotangents = [
+        make(rng.standard_normal(y.shape), dtype_name(y), device=y.device) for y in tracked
+    ]
+    extended = [*leaves, *(each.requires_grad_() for each in cotangents)]
+    if order == 2:
+        _check_untracked_outputs(gradients, extended)
+    else:
+        _check_derivatives(gradients, extended, order - 1)
+
+
+def _check_untracked_outputs(function, leaves):
+    """Outputs with no history must be constant. gradcheck skips them if another output has one."""
+    untracked = [at for at, y in enumerate(outputs(function(*leaves))) if not y.requires_grad]
+
+    def selected(*tensors):
+        results = outputs(function(*tensors))
+        return [results[at] for at in untracked]
+
+    assert not untracked or gradcheck(selected, leaves, check_forward_ad=True, **STRICT)

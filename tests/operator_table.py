@@ -596,7 +596,8 @@ TESTED_ELSEWHERE = {
         resize_ bfloat16 cfloat cdouble cpu broadcast_shapes Size Tensor device dim element_size
         is_complex is_contiguous is_cpu is_cuda is_floating_point is_meta is_sparse is_tensor
         itemsize layout memory_format nbytes ndim ndimension nelement numel shape size
-        storage_offset stride get_default_device set_default_device""",
+        storage_offset stride""",
+    "test_devices.py": "get_default_device set_default_device",
     "test_random.py": """
         Generator bernoulli get_rng_state initial_seed manual_seed multinomial normal rand rand_like
         randint randint_like randn randn_like randperm random_ seed set_rng_state uniform_""",
@@ -607,14 +608,15 @@ TESTED_ELSEWHERE = {
     "test_autograd.py": """
         backward data enable_grad grad grad_fn inference_mode is_grad_enabled
         is_inference_mode_enabled is_leaf no_grad register_hook register_post_accumulate_grad_hook
-        requires_grad retain_grad retains_grad set_grad_enabled is_anomaly_enabled""",
+        requires_grad retain_grad retains_grad set_grad_enabled""",
+    "test_anomaly.py": "is_anomaly_enabled",
     "test_zero_tensors.py": "efficient_zeros is_conj is_neg is_zerotensor",
     "test_memory.py": "data_ptr from_numpy numpy tolist",
     "test_large.py": "get_num_threads set_num_threads",
     "test_printing.py": "set_printoptions",
     "test_serialization.py": "load save",
     "test_vmap.py": "vmap",
-    "test_grad_setter.py": "as_subclass",
+    "test_subclasses.py": "as_subclass",
     "test_sparse.py": """
         ccol_indices coalesce col_indices crow_indices dense_dim indices is_coalesced is_sparse_csr
         row_indices sparse_bsc_tensor sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor

@@ -6,8 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from finite_differences import check_derivatives
-from helpers import INF, assert_close, cases, double, leaf, make, transposed
+from helpers import INF, assert_close, cases, check_derivatives, double, leaf, make, transposed
 
 import nbgrad
 from nbgrad.autograd import grad
@@ -263,15 +262,6 @@ def test_misuse_is_refused(case):
     action, message = case
     with pytest.raises(RuntimeError, match=message):
         action()
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_anomaly_detection_names_the_node_that_made_a_nan():
-    with nbgrad.autograd.set_detect_anomaly(True):
-        assert nbgrad.is_anomaly_enabled()
-        with pytest.raises(RuntimeError, match=r"SqrtBackward.*nan"):
-            leaf(-1.0).sqrt().backward()
-    assert not nbgrad.is_anomaly_enabled()
 
 
 def test_grad_modes_nest_and_are_restored():

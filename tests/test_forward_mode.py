@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from finite_differences import check_derivatives
-from helpers import assert_close, cases, double, leaf, make
+from helpers import assert_close, cases, check_derivatives, double, leaf, make
 
 import nbgrad
 from nbgrad.autograd import grad

@@ -1,8 +1,7 @@
 """Operators whose derivatives the user writes, with autograd.Function."""
 
 import pytest
-from finite_differences import check_derivatives
-from helpers import double, leaf
+from helpers import check_derivatives, double, leaf
 
 import nbgrad
 from nbgrad.autograd import Function, forward_ad, grad

@@ -4,10 +4,10 @@ import warnings
 
 import numpy as np
 import pytest
-from finite_differences import check_derivatives
 from helpers import (
     assert_close,
     assert_equal,
+    check_derivatives,
     contiguous,
     dtype_name,
     expanded,

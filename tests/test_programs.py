@@ -6,8 +6,7 @@ compared with finite differences, and with PyTorch.
 
 import numpy as np
 import pytest
-from finite_differences import check_derivatives
-from helpers import assert_close, contiguous, make, transposed
+from helpers import assert_close, check_derivatives, contiguous, make, transposed
 
 import nbgrad
 

@@ -103,6 +103,15 @@ def test_values_are_shared_and_indices_are_not(kind):
     assert all(dense(twin) == MATRIX.tolist() for twin in twins)
 
 
+def test_to_sparse_coo(kind):
+    for source in (nbgrad.tensor(MATRIX), sparse(kind)):
+        x = source.to_sparse_coo()
+        assert x.layout is nbgrad.sparse_coo and x.dtype is F64 and dense(x) == MATRIX.tolist()
+    x = nbgrad.tensor(MATRIX).to_sparse_coo()
+    assert x.indices().tolist() == [[0, 0, 1, 2, 2], [0, 3, 2, 0, 1]]
+    assert x.values().tolist() == [1, 2, 3, 4, 5]
+
+
 def test_coalesce():
     x = nbgrad.sparse_coo_tensor([[2, 0, 2], [1, 1, 1]], [1.0, 2.0, 4.0])
     assert x.shape == (3, 2) and x._nnz() == 3 and not x.is_coalesced()

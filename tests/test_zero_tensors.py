@@ -11,6 +11,9 @@ from helpers import DTYPES, INF, NAN, assert_close, assert_equal, cases, double,
 import nbgrad
 from nbgrad import complex128, float32, float64, int64
 from nbgrad.autograd.forward_ad import dual_level, make_dual, unpack_dual
+from nbgrad.testing import register_mock_device
+
+register_mock_device("mock", count=2)
 
 HUGE = (2**28, 2**28)  # no address space can hold this
 
@@ -264,6 +267,19 @@ def test_errors_are_those_of_the_dense_twin(misuse):
             misuse(new)
 
 
+def test_as_an_index():
+    assert vector()[zero(2, dtype=int64)].tolist() == [1, 1]
+    assert vector()[zero(3, dtype=nbgrad.bool)].shape == (0,)
+
+
+def test_optional_arguments_and_lists_are_read_as_zeros_and_left_alone():
+    z = zero(3)
+    parts = [z, vector()]
+    assert_ordinary(nbgrad.cat(parts), [0, 0, 0, 1, 2, 3])
+    assert_ordinary(nbgrad.nn.functional.linear(vector(), dense(3, 3) + 1, z), [6, 6, 6])
+    assert parts[0] is z and z.is_zerotensor()
+
+
 def test_reading():
     assert (zero().item(), float(zero(1)), bool(zero()), f"{zero():.1f}") == (0, 0, False, "0.0")
     assert zero(2, 1).tolist() == [[0], [0]]
@@ -350,15 +366,20 @@ def test_an_output_tangent_is_fresh_and_has_the_primals_dtype():
         assert tangent(vector() * vector()) is None
 
 
-def test_forward_mode_over_the_backward_of_a_mean():
+@cases(
+    "loss",
+    {"by hand": lambda a, b: (a - b).square().mean(), "mse_loss": nbgrad.nn.functional.mse_loss},
+)
+def test_forward_mode_over_the_backward_of_a_mean(loss):
     with dual_level():
         w = dual(leaf([0.0, 1.0, 5.0]))
-        (gradient,) = nbgrad.autograd.grad((w - vector()).square().mean(), w)
+        (gradient,) = nbgrad.autograd.grad(loss(w, vector()), w)
         assert_close(tangent(gradient), [2 / 3] * 3)
 
 
 @pytest.mark.parametrize("mode", [None, "trunc", "floor"])
 @pytest.mark.parametrize("method", ["div", "div_"])
+@pytest.mark.parametrize("device", ["cpu", "mock:1"])
 def test_forward_mode_of_division(method, mode, device):
     slopes = {(0,): [0.5, 0.25], (1,): [-1.75, 0.4375], (0, 1): [-1.25, 0.6875]}
     for duals, slope in slopes.items():
@@ -367,3 +388,4 @@ def test_forward_mode_of_division(method, mode, device):
             top, bottom = (dual(x) if i in duals else x for i, x in enumerate(operands))
             result = getattr(top, method)(bottom, rounding_mode=mode)
             assert_close(tangent(result), [0, 0] if mode else slope)
+            assert tangent(result).device == nbgrad.device(device)
