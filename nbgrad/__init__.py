@@ -6,6 +6,7 @@ Use it as ``import nbgrad as torch``.
 # ruff: noqa: F401 - every import here is a public name
 
 from math import e, inf, nan, pi
+from types import SimpleNamespace as _Namespace
 
 from nbgrad import autograd, backends, func, nn, optim, testing
 from nbgrad._tensor import Tensor
@@ -282,6 +283,9 @@ divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
 swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
 concat, concatenate, _efficientzerotensor = cat, cat, efficient_zeros
 _is_zerotensor = is_zerotensor
+
+# Where PyTorch's manual tells the authors of subclasses to find this.
+_C = _Namespace(DisableTorchFunctionSubclass=_overrides.without_interception)
 
 _overrides.overridable(
     function

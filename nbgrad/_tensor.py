@@ -202,7 +202,7 @@ class Tensor(TensorBase):
     __pow__ = elementwise.power_operator
     __rpow__ = python_operator(arithmetic.power, "pow", reflected=True)
     __ipow__ = elementwise.pow_
-    __matmul__ = products.matmul_operator
+    __matmul__, __rmatmul__ = products.matmul_operator, products.reflected_matmul_operator
     __neg__, __abs__, __invert__ = arithmetic.neg, arithmetic.absolute, logic.bitwise_not
     __pos__ = elementwise.positive
     __eq__: Any = python_operator(logic.eq, "eq")

@@ -23,5 +23,5 @@ def test_digits_are_learnt(library, monkeypatch, capsys):
 
 def test_missing_scikit_learn_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn", None)
-    with pytest.raises(SystemExit, match=r"nbgrad\[examples\]"):
+    with pytest.raises(SystemExit, match="`examples` extra"):
         run(SOURCE, monkeypatch)

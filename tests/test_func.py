@@ -191,3 +191,35 @@ def test_functional_call_ties_weights_and_restores_the_module():
 def test_misuse_is_refused(call):
     with pytest.raises(RuntimeError):
         call(double(np.ones(2)))
+
+
+def test_an_input_is_a_leaf_even_if_the_caller_tracks_it():
+    x = leaf([1.0]) * 1
+    for write in (lambda a: a.mul_(2), lambda a: a[:].mul_(2)):
+        with pytest.raises(RuntimeError, match="leaf"):
+            jacrev(write)(x)
+    assert_equal(x, [1])
+
+
+def test_a_backward_that_reads_values_gets_a_loop():
+    def function(x):
+        y = x * x
+        y.register_hook(lambda g: g * g.sum().item())
+        return y
+
+    x = double([1, 2])
+    assert_equal(nbgrad.autograd.functional.jacobian(function, x), [[2, 0], [0, 4]])
+    assert_equal(jacrev(function, chunk_size=1)(x), [[2, 0], [0, 4]])
+
+
+def test_batched_grad_outputs():
+    x = leaf([1.0, 2.0])
+    (rows,) = nbgrad.autograd.grad(x * x, x, nbgrad.eye(2).double(), is_grads_batched=True)
+    assert_equal(rows, [[2, 0], [0, 4]])
+
+
+def test_an_ensemble_runs_as_one_batch():
+    models, x = [nn.Linear(3, 2) for _ in range(4)], nbgrad.ones(3)
+    state = nbgrad.func.stack_module_state(models)
+    together = vmap(lambda each: functional_call(models[0], each, x))(state)
+    assert_close(together, nbgrad.stack([model(x) for model in models]))

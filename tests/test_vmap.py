@@ -124,7 +124,23 @@ class Cube(nbgrad.autograd.Function):
         return dx * 3 * scale * x**2 + dscale * x**3
 
 
+class Exp(nbgrad.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        out = x.exp()
+        ctx.save_for_backward(out)
+        ctx.save_for_forward(out)
+        return out
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.saved_tensors[0]
+
+    jvp = backward
+
+
 PROGRAMS = {
+    "saved output": Exp.apply,
     "writes": fill_in_turn,
     "indices": pick,
     "function": lambda x: Cube.apply(x.sin(), x[0]),
@@ -261,3 +277,39 @@ def test_bad_dims_are_refused():
     ):
         with pytest.raises(ValueError, match="vmap"):
             vmap(nbgrad.add, dims)(*arguments)
+
+
+def test_a_batched_scalar_is_an_index():
+    table, rows = double([[1, 2, 3], [6, 5, 4]]), nbgrad.tensor([1, -2])
+    assert_equal(vmap(lambda i: table[i])(rows), [[6, 5, 4], [1, 2, 3]])
+    assert_equal(vmap(lambda row: row[row.argmax()])(table), [3, 6])
+    vmap(lambda row, i: row.__setitem__(i, 0) or row)(table, rows)
+    assert_equal(table, [[1, 0, 3], [6, 0, 4]])
+
+
+def test_a_tracked_batch_can_be_written_unless_it_is_a_leaf():
+    x = double([[1, -2]]).requires_grad_()
+    y = x * 3
+    vmap(nbgrad.Tensor.relu_)(y)
+    y.sum().backward()
+    assert_equal(x.grad, [[3, 0]])
+    with pytest.raises(RuntimeError, match="leaf"):
+        vmap(nbgrad.Tensor.relu_)(x)
+    with pytest.raises(RuntimeError, match="overlapping"):
+        vmap(nbgrad.Tensor.relu_)(double([1, 2]).expand(3, 2))
+
+
+def test_a_function_sums_its_gradient_within_each_sample():
+    class Scale(nbgrad.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            ctx.save_for_backward(x)
+            return x * scale
+
+        @staticmethod
+        def backward(ctx, g):
+            return None, g * ctx.saved_tensors[0]
+
+    scales = double([2, 3]).requires_grad_()
+    vmap(Scale.apply)(double([[1, 2], [-4, 5]]), scales).sum().backward()
+    assert_equal(scales.grad, [3, 1])

@@ -86,6 +86,8 @@ def as_tuple(values: Any) -> tuple[Any, ...]:
 class CallNode(Node):
     """One call of a Function. Its gradient is a `Slots`, which its `OutputNode` nodes fill."""
 
+    is_custom = True
+
     def __init__(self, function: Any, ctx: FunctionCtx, inputs: Sequence[Any]) -> None:
         tracked = [index for index, needed in enumerate(ctx.needs_input_grad) if needed]
         self._start([inputs[index]._node for index in tracked])
@@ -153,6 +155,10 @@ class OutputNode(Node):
 
     def name(self) -> str:
         return self.call.name()
+
+    def __getattr__(self, name: str) -> Any:
+        """In PyTorch a Function's `grad_fn` is its context, so programs read that through it."""
+        return getattr(self.call.ctx, name)
 
     @property
     def next_functions(self) -> tuple[tuple[Node, int], ...]:

@@ -30,6 +30,7 @@ from nbgrad.graph.mutation import (
 )
 from nbgrad.graph.node import attach
 from nbgrad.graph.overrides import takes_part
+from nbgrad.graph.validation import conform
 
 
 class Function:
@@ -75,8 +76,12 @@ class Function:
             bound = inspect.signature(cls.forward).bind(*inputs, **keywords)
             bound.apply_defaults()
             inputs, keywords = bound.args, bound.kwargs
+        elif keywords:
+            bound = inspect.signature(cls.forward).bind(None, *inputs, **keywords)
+            bound.apply_defaults()
+            inputs, keywords = bound.args[1:], bound.kwargs
         if keywords:
-            raise TypeError("apply() takes no keyword arguments")
+            raise TypeError(f"apply() cannot pass the keyword-only arguments {sorted(keywords)}")
         return _Application(cls, inputs).run()
 
 
@@ -221,42 +226,49 @@ class _Application:
         if self.ctx._dirty:
             raise NotImplementedError("a Function that modifies its inputs cannot run under vmap")
         wholes, batched = batching.unwrap_at(level, self.inputs)
-        application, live = self, self.live
-
-        def samples(values: Sequence[Any], are_batches: Sequence[bool]) -> list[Any]:
-            return [
-                batching.wrap(level, x) if x is not None and b else x
-                for x, b in zip(values, are_batches)
-            ]
-
-        def batches(values: Sequence[Any]) -> list[Any]:
-            return [None if x is None else batching.whole_of(level, x) for x in values]
-
-        class OverBatch(Function):
-            @staticmethod
-            def forward(ctx: Any, *inputs: Any) -> Any:
-                ctx.set_materialize_grads(False)
-                return tuple(batches([application.outputs[index] for index in live]))
-
-            @staticmethod
-            def vjp(ctx: Any, *gradients: Any) -> Any:
-                assert call is not None
-                arriving = zip(live, samples(gradients, [True] * len(live)))
-                results: list[Any] = [None] * len(batched)
-                for edge, whole in zip(call.edges(), batches(call.pull(Slots(arriving), ()))):
-                    results[edge.index] = (
-                        whole if whole is None or batched[edge.index] else whole.sum(0)
-                    )
-                return tuple(results)
-
-            @staticmethod
-            def jvp(ctx: Any, *tangents: Any) -> Any:
-                saved = application._seen_as_outputs(application.ctx._for_forward)
-                return tuple(batches(application._push(samples(tangents, batched), saved)))
-
-        OverBatch.__name__ = self.function.__name__
-        for index, whole in zip(live, OverBatch.apply(*wholes)):
+        for index, whole in zip(self.live, _OverBatch.apply(self, call, batched, *wholes)):
             self.outputs[index] = batching.wrap(level, whole)
+
+
+class _OverBatch(Function):
+    """An application under vmap, as the code outside sees it. The outputs are already computed."""
+
+    @staticmethod
+    def forward(ctx: Any, application: Any, call: Any, batched: list[bool], *wholes: Any) -> Any:
+        ctx.application, ctx.call, ctx.batched = application, call, batched
+        ctx.set_materialize_grads(False)
+        results = [
+            batching.whole_of(application.batch, application.outputs[i]) for i in application.live
+        ]
+        ctx.save_for_forward(*results)
+        return tuple(results)
+
+    @staticmethod
+    def vjp(ctx: Any, *gradients: Any) -> Any:
+        level, call = ctx.application.batch, ctx.call
+        pairs = zip(ctx.application.live, gradients)
+        arriving = Slots({index: batching.wrap(level, g) for index, g in pairs if g is not None})
+        results: list[Any] = [None] * len(ctx.batched)
+        for edge, g in zip(call.edges(), call.pull(arriving, ())):
+            if g is not None:
+                g = conform(g, edge.form, f"Function {call.name()}", edge.index, edge.places_itself)
+                whole = batching.whole_of(level, g)
+                results[edge.index] = whole if ctx.batched[edge.index] else whole.sum(0)
+        return None, None, None, *results
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        application, level = ctx.application, ctx.application.batch
+        for index, result in zip(application.live, ctx.saved_tensors):
+            application.outputs[index] = batching.wrap(level, result)  # now with a history
+        samples = [
+            batching.wrap(level, tangent) if is_batch and tangent is not None else tangent
+            for tangent, is_batch in zip(tangents[3:], ctx.batched)
+        ]
+        pushed = application._push(
+            samples, application._seen_as_outputs(application.ctx._for_forward)
+        )
+        return tuple(None if each is None else batching.whole_of(level, each) for each in pushed)
 
 
 def _saved_by(reference: weakref.ref[CallNode]) -> tuple[Any, ...]:

@@ -2,8 +2,8 @@
 
 ``inputs`` is a tensor or a tuple of them, and results have the matching structure. With
 ``create_graph`` the results can be differentiated; with ``strict``, an output that is independent
-of an input raises, where it would get zeros. Every Jacobian is batched, whatever ``vectorize``
-says.
+of an input raises, where it would get zeros. Jacobians are batched, except that without
+``vectorize`` a backward pass with hooks or custom Functions runs once per row.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ def _run(
     with differentiating(bool(create_graph), mode.forward_enabled):
         if create_graph:  # the results then have a graph even if the inputs had none
             inputs = trees.mapped(lambda x: x[...].requires_grad_(), inputs)
-        return compute(func, inputs)
+        return trees.mapped(Tensor.contiguous, compute(func, inputs))
 
 
 def vjp(
@@ -128,21 +128,17 @@ def jacobian(
     strategy: str = "reverse-mode",
 ) -> Any:
     """The Jacobian: ``result[i][j]`` is that of output ``i`` for input ``j``."""
-    transform = _transform(strategy)
-    return _run(
-        lambda function, point: transform(function)(point),
-        _unary(func),
-        inputs,
-        create_graph,
-        strict,
-        True,
-    )
-
-
-def _transform(strategy: str) -> Function:
     if strategy not in ("reverse-mode", "forward-mode"):
         raise ValueError(f"strategy must be 'reverse-mode' or 'forward-mode', but got {strategy!r}")
-    return jacobians.jacrev if strategy == "reverse-mode" else jacobians.jacfwd
+
+    def compute(function: Function, point: Any) -> Any:
+        if strategy == "forward-mode":
+            return jacobians.jacfwd(function)(point)
+        tape = derivatives.Tape(function, (point,), False, "jacobian")
+        must_loop = not vectorize and tape.runs_users_code()
+        return jacobians.reverse_jacobian(tape, 1 if must_loop else None)
+
+    return _run(compute, _unary(func), inputs, create_graph, strict, every_pair=True)
 
 
 def _gradient(func: Function) -> Function:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nbgrad._tensor import Tensor
+from nbgrad.func import vmap
 from nbgrad.ops.creation import zeros_like
 from nbgrad.ops.gradients import as_tensors, differentiate
 
@@ -30,12 +31,14 @@ def grad(
     create_graph: bool = False,
     *,
     allow_unused: bool | None = None,
+    is_grads_batched: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     """The gradients of ``outputs`` with respect to ``inputs``. No ``.grad`` changes.
 
     With ``create_graph`` they can be differentiated in turn. An input that the outputs do not
     depend on raises, or gets None with ``allow_unused``, or zeros with ``materialize_grads``.
+    With ``is_grads_batched``, the first dimension of each of ``grad_outputs`` is a batch.
 
     >>> x = nbgrad.tensor(3.0, requires_grad=True)
     >>> nbgrad.autograd.grad(x * x, x)
@@ -47,7 +50,11 @@ def grad(
         )
     targets = as_tensors(inputs, "inputs")
     nodes = [target._node for target in targets]
-    found = differentiate(outputs, grad_outputs, targets, retain_graph, create_graph, False).found
+
+    def pull(seeds: Any) -> dict[Any, Tensor]:
+        return differentiate(outputs, seeds, targets, retain_graph, create_graph, False).found
+
+    found = vmap(pull)(grad_outputs) if is_grads_batched else pull(grad_outputs)
     gradients: list[Tensor | None] = [found.get(node) for node in nodes]
     for index, gradient in enumerate(gradients):
         if gradient is None and materialize_grads:

@@ -2,7 +2,7 @@
 
 from nbgrad.func.derivatives import grad, grad_and_value, jvp, vjp
 from nbgrad.func.jacobians import hessian, jacfwd, jacrev
-from nbgrad.func.modules import functional_call
+from nbgrad.func.modules import functional_call, stack_module_state
 from nbgrad.func.vectorise import vmap
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "jacfwd",
     "jacrev",
     "jvp",
+    "stack_module_state",
     "vjp",
     "vmap",
 ]

@@ -16,7 +16,7 @@ from nbgrad.core.spec import DUAL, GRAD
 from nbgrad.func import trees
 from nbgrad.graph import batching, forward
 from nbgrad.graph.base import alias, ordinary
-from nbgrad.graph.engine import leaves_under
+from nbgrad.graph.engine import nodes_under
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.node import AccumulateGrad, Node, attach
@@ -86,7 +86,12 @@ def _watched(tensor: Tensor) -> Tensor:
             f"can only differentiate floating point or complex tensors, got {tensor.dtype}"
         )
     if refreshed(tensor)._spec.flags & (GRAD | DUAL):
-        return tensor[...].requires_grad_()
+        stand_in = tensor[...].requires_grad_()
+        stand_in._base = None
+        vars(stand_in)["_acts_as_leaf"] = (
+            True  # a write would change the caller's tensor unrecorded
+        )
+        return stand_in
     stand_in = tensor.detach() if type(tensor) is not Tensor else alias(tensor, tensor._spec)
     node = AccumulateGrad(stand_in)
     node.is_stand_in = True
@@ -108,11 +113,16 @@ class Tape:
         self.is_nested = False
         if mode.grad_enabled:
             seen = [each for each in trees.leaves(result) if isinstance(each, Tensor)]
-            reached = leaves_under([node for each in seen for node in _histories(each)])
-            self.is_nested = not reached <= set(self.nodes)
+            reached = nodes_under([node for each in seen for node in _histories(each)])
+            self.is_nested = not {node for node in reached if not node.parents} <= set(self.nodes)
         self.output, self.aux = (
             (output, aux) if self.is_nested else trees.mapped(_without_history, (output, aux))
         )
+
+    def runs_users_code(self) -> bool:
+        """Whether the backward pass has hooks or custom Functions, which may not suit `vmap`."""
+        nodes = nodes_under([node for each in self.outputs for node in _histories(each)])
+        return any(node.hooks is not None or node.is_custom for node in nodes)
 
     def pull(
         self,
@@ -223,16 +233,13 @@ def jvp(
             )
         return zeros_like(output) if tangent is None else ordinary(refreshed(tangent))
 
-    def primal_of(value: Any) -> Any:
-        return forward.primal_at(refreshed(value), level) if isinstance(value, Tensor) else value
-
     try:
         with differentiating(mode.grad_enabled, True):
             points = trees.tensors(primals, "jvp: each primal")
             duals = [make_dual_at(level, *pair) for pair in zip(points, directions)]
             output, aux = split_aux(func(*trees.refilled(primals, duals)), has_aux, "jvp")
             trees.tensors(output, "jvp: the output")
-            results = trees.mapped(primal_of, output), trees.mapped(tangent_of, output)
-            return (*results, trees.mapped(primal_of, aux)) if has_aux else results
+            results = output, trees.mapped(tangent_of, output)
+            return (*results, aux) if has_aux else results
     finally:
         level.close()

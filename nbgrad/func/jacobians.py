@@ -11,6 +11,7 @@ from nbgrad._tensor import Tensor
 from nbgrad.func import trees
 from nbgrad.func.derivatives import Tape, jvp, partially_applied
 from nbgrad.func.vectorise import vmap
+from nbgrad.graph.regions import overlaps_itself
 from nbgrad.ops.creation import zeros
 from nbgrad.ops.joining import cat
 
@@ -29,6 +30,11 @@ def _basis(like: Tensor, start: int, count: int) -> Tensor:
     rows = zeros((count, size), dtype=like.dtype, device=like.device)
     rows.diagonal(-start).fill_(1)
     return rows.view(count, *like.shape)
+
+
+def _block(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Rows that are alike may have come as one broadcast, but a Jacobian must be safe to write."""
+    return (values.clone() if overlaps_itself(values._spec) else values).reshape(shape)
 
 
 def jacrev(
@@ -52,26 +58,33 @@ def jacrev(
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         partial, chosen = partially_applied(func, argnums, args, kwargs)
         tape = Tape(partial, (chosen,), has_aux, "jacrev")
-        _check_real([*tape.inputs, *tape.outputs], "jacrev")
-
-        def blocks(output: Tensor) -> Any:
-            def row(seed: Tensor) -> Any:
-                return tape.pull([output], [seed], retain=True)[0]
-
-            size, step = output.numel(), chunk_size or output.numel() or 1
-            chunks = [
-                trees.leaves(vmap(row)(_basis(output, -start, min(step, size - start))))
-                for start in range(0, size or 1, step)
-            ]
-            rows = [each[0] if len(each) == 1 else cat(each) for each in zip(*chunks)]
-            return trees.refilled(
-                chosen, [each.reshape((*output.shape, *each.shape[1:])) for each in rows]
-            )
-
-        result = trees.refilled(tape.output, map(blocks, tape.outputs))
+        result = reverse_jacobian(tape, chunk_size)
         return (result, tape.aux) if has_aux else result
 
     return jacobian
+
+
+def reverse_jacobian(tape: Tape, chunk_size: int | None) -> Any:
+    """The Jacobian of a tape with one primal. A ``chunk_size`` of 1 does without `vmap`."""
+    _check_real([*tape.inputs, *tape.outputs], "jacrev")
+
+    def blocks(output: Tensor) -> Any:
+        def row(seed: Tensor) -> Any:
+            return tape.pull([output], [seed], retain=True)[0]
+
+        def rows(seeds: Tensor) -> list[Tensor]:
+            if chunk_size == 1 and len(seeds):
+                return [each.unsqueeze(0) for each in trees.leaves(row(seeds[0]))]
+            return trees.leaves(vmap(row)(seeds))
+
+        size, step = output.numel(), chunk_size or output.numel() or 1
+        starts = range(0, size or 1, step)
+        chunks = [rows(_basis(output, -start, min(step, size - start))) for start in starts]
+        joined = [each[0] if len(each) == 1 else cat(each) for each in zip(*chunks)]
+        shaped = [_block(each, (*output.shape, *each.shape[1:])) for each in joined]
+        return trees.refilled(tape.primals[0], shaped)
+
+    return trees.refilled(tape.output, map(blocks, tape.outputs))
 
 
 def jacfwd(
@@ -95,7 +108,7 @@ def jacfwd(
             _check_real([columns], "jacfwd")
             pieces = columns.split(sizes, -1) if len(sizes) > 1 else [columns]
             shaped = (
-                piece.reshape((*piece.shape[:-1], *x.shape)) for piece, x in zip(pieces, inputs)
+                _block(piece, (*piece.shape[:-1], *x.shape)) for piece, x in zip(pieces, inputs)
             )
             return trees.refilled(chosen, shaped)
 

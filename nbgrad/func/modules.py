@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad._tensor import Tensor
+from nbgrad.ops.joining import stack
 
 if TYPE_CHECKING:
     from nbgrad.nn import Module
@@ -72,11 +73,12 @@ def functional_call(
             f"missing keys {sorted(current.keys() - values.keys())}"
         )
     absent = object()
+    owners: dict[str, Module] = {}
     replaced: list[tuple[dict[str, Any], str, Any]] = []
     try:
         for name, value in values.items():
             path, _, attribute = name.rpartition(".")
-            owner = module.get_submodule(path)
+            owner = owners[name] = module.get_submodule(path)
             registries = [each for each in (owner._parameters, owner._buffers) if attribute in each]
             for table in (vars(owner), *registries):
                 replaced.append((table, attribute, table.get(attribute, absent)))
@@ -86,8 +88,30 @@ def functional_call(
             **(kwargs or {}),
         )
     finally:
+        if isinstance(parameter_and_buffer_dicts, dict):  # hand back what `forward` reassigned
+            for name in parameter_and_buffer_dicts.keys() & owners.keys():
+                parameter_and_buffer_dicts[name] = vars(owners[name]).get(name.rpartition(".")[2])
         for table, attribute, old in reversed(replaced):
             if old is absent:
                 del table[attribute]
             else:
                 table[attribute] = old
+
+
+def stack_module_state(models: Sequence[Module]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The parameters and the buffers of like modules, stacked by name, to `vmap` over."""
+    if len({(type(model), model.training) for model in models}) != 1:
+        raise RuntimeError(
+            "stack_module_state: Expected one or more models of one class and training mode"
+        )
+
+    def stacked(tables: list[dict[str, Any]]) -> dict[str, Tensor]:
+        return {
+            name: stack([table[name].detach() for table in tables]).requires_grad_(
+                first.requires_grad
+            )
+            for name, first in tables[0].items()
+        }
+
+    parameters = stacked([dict(model.named_parameters()) for model in models])
+    return parameters, stacked([dict(model.named_buffers()) for model in models])

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
 from nbgrad.core.dtypes import bool_
-from nbgrad.core.spec import BATCHED, GRAD, SPARSE, STALE, TRACKING, Spec, spec_of
+from nbgrad.core.spec import BATCHED, GRAD, READONLY, SPARSE, STALE, TRACKING, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, make, tick, zero_tensor
 from nbgrad.graph.forward import primal_at
 from nbgrad.graph.node import AccumulateGrad, attach, without_history
@@ -45,6 +45,12 @@ class _Running(threading.local):
 running = _Running()
 
 
+class SampleOrigin(AccumulateGrad):
+    """Where the samples' graph ends. Whether it may be written is for the batch's graph to say."""
+
+    __slots__ = ()
+
+
 def wrap_result(level: BatchLevel, whole: Tensor, sample: Spec) -> Tensor:
     """A primitive's new result as a sample, with the strides that its meta rule promised."""
     if not layout.same_addresses(sample.shape, sample.strides, whole._spec.strides[1:]):
@@ -67,10 +73,12 @@ def wrap(level: BatchLevel, whole: Tensor) -> Tensor:
     """A tensor as a sample of its first dimension."""
     spec = _sample_of(whole._spec)
     if spec is None:
-        return wrap(level, whole.clone())
+        whole = whole.clone()
+        whole._spec = whole._spec.with_flags(whole._spec.flags | READONLY)  # a write would be lost
+        return wrap(level, whole)
     sample = make(spec, Batch(level, whole, spec))
     if whole.requires_grad:
-        attach(sample, AccumulateGrad(sample))
+        attach(sample, SampleOrigin(sample))
     return sample
 
 

@@ -4,6 +4,7 @@ the parents.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -45,8 +46,8 @@ def _reachable(roots: Collection[Node], oldest: int) -> tuple[list[Node], set[No
     return order, ends
 
 
-def leaves_under(roots: Collection[Node]) -> set[Node]:
-    return _reachable(set(roots), 0)[1]
+def nodes_under(roots: Collection[Node]) -> list[Node]:
+    return _reachable(set(roots), 0)[0]
 
 
 def _dead_ends(order: list[Node], ends: set[Node], targets: Collection[Node]) -> set[Node]:
@@ -76,6 +77,7 @@ class BackwardPass:
         self.unwanted: set[Node] = set()
         self.owned: set[Node] = set()  # whose pending gradient nothing else can see
         self.exposed: set[int] = set()  # the ids of storages that users' code has seen
+        self.users_code_until: float = math.inf  # the oldest node that runs any
 
     def run(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
         before = mode.grad_enabled, mode.intercepting
@@ -94,6 +96,9 @@ class BackwardPass:
                 for node in self.unwanted.intersection(self.pending):
                     del self.pending[node]
                 ends.update(t for t in targets if self.unwanted.issuperset(t.parents))
+            if self.accumulate:
+                users = [n.sequence for n in order if n.hooks is not None or n.is_custom]
+                self.users_code_until = min(users, default=math.inf)
             self._sweep(order, ends)
         finally:
             mode.grad_enabled, mode.intercepting = before
@@ -112,11 +117,11 @@ class BackwardPass:
                 if node in ends:
                     continue
             saved, rule = node.saved, node.rule
-            if saved is None or clock.last_write > node.sequence:
-                node.check_saved()
             if rule is None or not fuses:
                 pull_slowly(node, g)
                 continue
+            if saved is None or clock.last_write > node.sequence:
+                node.check_saved()
             spec = g._spec
             for parent, edge in zip(node.parents, rule.edges):
                 if parent in unwanted:
@@ -170,8 +175,11 @@ class BackwardPass:
             raise
 
     def _pull(self, node: Node, g: Any) -> None:
+        node.check_saved()
         consumes = type(node) is CopySlices
         if type(node) is CopySlices:
+            if g._spec.shape != node.region.holder.shape:  # the base has been given another shape
+                g = conform(g, node.region.holder, "The graph", 0, exempt=False)
             g = self._buffer(node, g, node.region.holder)
         elif node.rule is None and type(g) is not Slots:
             self.exposed.add(id(g._storage))
@@ -241,7 +249,7 @@ class BackwardPass:
                     self.exposed.add(id(g._storage))
         if not self.accumulate and targeted:
             self.found[node] = ordinary(g)
-        elif type(node) is AccumulateGrad:
+        elif isinstance(node, AccumulateGrad):
             self._accumulate_into_leaf(node, g)
         elif hooks is not None and hooks.retained_by is not None:
             tensor = hooks.retained_by()
@@ -263,7 +271,7 @@ class BackwardPass:
             if (g._spec.flags | (g if leaf._grad is None else leaf._grad)._spec.flags) & SPARSE:
                 leaf._grad = self._sparse_total(leaf, g if layout_suits(g, leaf) else strided(g))
             elif leaf._grad is None:
-                leaf._grad = self._keepable(g, leaf._spec)
+                leaf._grad = self._keepable(g, leaf._spec, node)
             elif self.create_graph:
                 leaf._grad = leaf._grad + g
             else:
@@ -280,7 +288,7 @@ class BackwardPass:
             return add_gradients(leaf._grad, g)
         return leaf._grad.add_(strided(g))
 
-    def _keepable(self, g: Tensor, leaf: Spec) -> Tensor:
+    def _keepable(self, g: Tensor, leaf: Spec, node: Node) -> Tensor:
         """``g`` laid out as the leaf is, in memory that nothing else uses."""
         spec, storage = g._spec, g._storage
         wanted = leaf.form if leaf.contiguous else leaf.fresh()
@@ -289,6 +297,8 @@ class BackwardPass:
         if (
             self.create_graph
             or id(storage) in self.exposed
+            # Other nodes may be waiting for this same gradient, and a hook could change it first.
+            or self.users_code_until <= node.sequence
             or spec.flags & ~TRACKING
             or storage.nbytes != spec.numel * spec.dtype.itemsize
             or not (

@@ -55,6 +55,10 @@ class Instance:
         """The positions of the operands, or OUT, that the gradient of one operand needs."""
         return ()
 
+    def holds_memory(self, position: int) -> bool:
+        """Whether saving this ties the node to one backward pass, as it would in PyTorch."""
+        return not self.is_view
+
     def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor | Patch:
         """An operand's gradient. The engine sums it over broadcast dimensions and casts it."""
         raise NotImplementedError

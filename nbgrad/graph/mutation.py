@@ -18,7 +18,7 @@ from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, alias, aliases_of, note_write, zero_tensor
 from nbgrad.graph.dispatch import Primitive, untracked
 from nbgrad.graph.forward import levels_of, set_tangent, tangent_at, writable_tangent
-from nbgrad.graph.instance import OUT, Instance
+from nbgrad.graph.instance import Instance
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.node import AccumulateGrad, Node, attach
 from nbgrad.graph.plans import Plans, flags_of, refuse_sparse
@@ -39,7 +39,7 @@ def check_writable(spec: Spec, *, may_repeat: bool = False) -> None:
     if spec.flags & READONLY:
         raise RuntimeError(
             f"cannot write to this tensor of shape {list(spec.shape)}: it shares the memory of a "
-            "read-only NumPy array. Write to a clone()."
+            "read-only NumPy array, or is a sample of an overlapping batch. Write to a clone()."
         )
     if not may_repeat and overlaps_itself(spec):
         raise RuntimeError(
@@ -151,7 +151,9 @@ def _spared(instance: Instance, target: Tensor, operands: Sequence[Any]) -> list
         for index, operand in enumerate(operands)
         if isinstance(operand, AnyTensor) and operand._spec.flags & (GRAD | DUAL | BATCHED)
         for position in instance.saves(index)
-    } - {OUT}
+    }
+    if target._spec.flags & DUAL:  # a rule may also save the tangent, which is overwritten too
+        needed.update(range(len(operands)))
     return [
         operand.clone()
         if index in needed and getattr(operand, "_storage", None) is target._storage
@@ -176,7 +178,7 @@ def check_history_is_writable(target: Tensor) -> None:
             "A view was created in no_grad mode and is being modified inplace with grad mode "
             "enabled. Make the view and write to it both inside no_grad, or both outside."
         )
-    if type(root._node) is AccumulateGrad:
+    if type(root._node) is AccumulateGrad or hasattr(root, "_acts_as_leaf"):
         raise RuntimeError(
             f"{'a' if base is None else 'a view of a'} leaf Variable that requires grad is being "
             "used in an in-place operation. Write under no_grad(), or to a clone()."
@@ -215,9 +217,8 @@ def rewrite_history(target: Tensor, node: Node | None) -> None:
     base = base_of(target)
     root = target if base is None else base
     _outdate_views(root)
-    if base is not None:
-        node = CopySlices(Region.between(base, target), node, base._node)
-    assert node is not None
+    if base is not None or node is None:
+        node = CopySlices(Region.between(root, target), node, root._node)
     replace_node(root, node)
 
 
@@ -253,10 +254,11 @@ def _outdate_views(base: Tensor) -> None:
     views = aliases_of(base).views
     for view in views.drain() if views else ():
         made_without_grad = base._spec.flags & GRAD and not view._spec.flags & GRAD
-        if base_of(view) is base and not made_without_grad:
+        if base_of(view) is not base:
+            if view._base is not None:  # a view of another tensor over the same memory
+                watch_view(view)
+        elif not made_without_grad:
             view._spec = view._spec.with_flags(view._spec.flags | STALE)
-        elif view._base is not None:
-            watch_view(view)
 
 
 def refresh(view: Tensor) -> None:

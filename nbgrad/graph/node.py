@@ -44,7 +44,7 @@ class Rule:
         self.edges = tuple(Edge(index, instance.keys[index].form) for index in tracked)
         needed = {position for index in tracked for position in instance.saves(index)}
         self.saved = (*sorted(needed - {OUT}), *(needed & {OUT}))
-        self.frees = bool(needed) and not instance.is_view
+        self.frees = any(map(instance.holds_memory, needed))
         flags = flags_of([*instance.keys, instance.result])
         self.is_plain = not dual and not flags & ZERO
         self.fusible = self.is_plain and not flags & BATCHED
@@ -94,6 +94,7 @@ class Node:
     rule: Any
     saved: Any  # a tuple, or None once freed
     sequence: int
+    is_custom = False  # whether its `pull` is the user's code
 
     def _start(self, parents: Sequence[Node], saved: tuple[Any, ...] = ()) -> None:
         self.hooks = self.rule = None

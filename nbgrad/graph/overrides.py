@@ -60,6 +60,8 @@ def _add_check(function: Any) -> None:
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
     original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
+    vars(original).update(vars(function))
 
     def checked(*args: Any, _parts: Any = None, **kwargs: Any) -> Any:
         from_outside, from_inside, claimants, intercept = _parts

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nbgrad._tensor import Tensor
 from nbgrad.graph import overrides
 from nbgrad.graph.base import as_class, check_tensor
@@ -21,6 +23,11 @@ class Parameter(Tensor):
         data = empty(0) if data is None else data
         check_tensor(data, "Parameter", "data")
         return as_class(data.detach(), cls).requires_grad_(requires_grad)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
+        twin = super().__deepcopy__(memo)
+        twin.grad = None  # a copied model starts without gradients
+        return twin
 
     def __repr__(self) -> str:
         return "Parameter containing:\n" + super().__repr__()

@@ -16,6 +16,7 @@ from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, alias, check_tensor
 from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.maps import convert, duplicate
+from nbgrad.graph.naming import named
 from nbgrad.primitives.copies import transfer
 
 if TYPE_CHECKING:
@@ -97,8 +98,7 @@ def caster(dtype: DType) -> Callable[..., Tensor]:
     def method(self: Tensor, memory_format: Any = None) -> Tensor:
         return _to(self, dtype, None, False, memory_format)
 
-    method.__doc__ = f"The tensor as {dtype.name}."
-    return method
+    return named(method, f"to_{dtype.name}", f"The tensor as {dtype.name}.")
 
 
 def cpu(self: Tensor, memory_format: Any = None) -> Tensor:

@@ -21,6 +21,7 @@ from nbgrad.core.spec import BATCHED, SPARSE, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, allocate, check_tensor, zero_tensor
 from nbgrad.graph.batching import batched_like
 from nbgrad.graph.families.maps import convert
+from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.graph.plans import refuse_sparse
 from nbgrad.ops import host
@@ -160,8 +161,7 @@ def _new(maker: Maker, name: str) -> Callable[..., Tensor]:
             **options,
         )
 
-    method.__name__, method.__doc__ = name, f"`{name[4:]}`, with this tensor's dtype and device."
-    return method
+    return named(method, name, f"`{name[4:]}`, with this tensor's dtype and device.")
 
 
 new_empty, new_zeros, new_ones = (

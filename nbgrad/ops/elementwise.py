@@ -10,9 +10,10 @@ from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import FLOATING, INTEGER, bool_
 from nbgrad.core.promotion import common_dtype
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.graph.plans import as_operand, key_of
-from nbgrad.ops.scalars import as_fill_value, as_real
+from nbgrad.ops.scalars import as_fill_value, as_real, check_fits, check_integer_operand
 from nbgrad.primitives import arithmetic, logic, piecewise
 from nbgrad.primitives.define import Operator
 
@@ -26,16 +27,18 @@ def _scaled(plain: Operator, scaled: Operator, doc: str) -> tuple[Callable[..., 
     def function(input: Any, other: Any, *, alpha: Any = 1, out: Tensor | None = None) -> Tensor:
         if type(alpha) is int and alpha == 1:
             return plain(input, other, out=out)
+        if type(alpha) is int:
+            check_fits(alpha, result_type(input, other))
         return scaled(input, other, alpha, out=out)
 
     def in_place(self: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
         if type(alpha) is int and alpha == 1:
             return plain_in_place(self, other)
+        if type(alpha) is int:
+            check_fits(alpha, result_type(self, other))
         return scaled.in_place(self, other, alpha)
 
-    function.__name__, in_place.__name__ = plain.__name__, plain.__name__ + "_"
-    function.__doc__ = in_place.__doc__ = doc
-    return function, in_place
+    return named(function, plain.__name__, doc), named(in_place, f"{plain.__name__}_", doc)
 
 
 add, add_ = _scaled(arithmetic.add, arithmetic.add_scaled, "``input + alpha * other``.")
@@ -89,7 +92,10 @@ def _power(base: Any, exponent: Any) -> Operator:
         raise RuntimeError(
             f"Integers to negative integer powers are not allowed, but got {exponent}"
         )
-    return arithmetic.FIXED_POWERS.get(exponent, arithmetic.power)
+    if exponent in arithmetic.FIXED_POWERS:
+        return arithmetic.FIXED_POWERS[exponent]
+    check_integer_operand(exponent, base)
+    return arithmetic.power
 
 
 def pow(input: Any, exponent: Any, *, out: Tensor | None = None) -> Tensor:
@@ -278,12 +284,15 @@ def where(
     if input is None and other is None:
         check_tensor(condition, "where", "condition")
         return condition.nonzero(as_tuple=True)
+    if type(input) is int or type(other) is int:
+        check_integer_operand(input, other)
+        check_integer_operand(other, input)
     return logic.where(condition, input, other, out=out)
 
 
 def where_method(self: Tensor, condition: Tensor, other: Any) -> Tensor:
     """This tensor where ``condition`` holds, and ``other`` elsewhere."""
-    return logic.where(condition, self, other)
+    return where(condition, self, other)
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:

@@ -146,7 +146,8 @@ def _unpacked(data: Any, found: set[DType], depth: int) -> Any:
     """Nested data as NumPy can read it. The dtypes met on the way go into ``found``."""
     if isinstance(data, AnyTensor):
         found.add(data._spec.dtype)
-        return host_values(data)
+        values = host_values(data)
+        return values.reshape(()) if depth and values.size == 1 else values  # as PyTorch reads it
     if isinstance(data, (np.ndarray, np.generic)):
         found.add(_dtype_of(data))
         return data

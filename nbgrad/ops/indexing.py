@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import INTEGER, bool_, int32, int64, uint8
+from nbgrad.core.spec import BATCHED
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.families.indexed import Style
 from nbgrad.graph.plans import refuse_float
@@ -68,6 +68,8 @@ def _as_index(item: Any) -> Any:
     """An item of a key as a basic one, or as a tensor of indices or of booleans."""
     if item is None or item is ... or type(item) in (slice, int):
         return item
+    if isinstance(item, np.ndarray) and item.dtype.kind == "u" and item.itemsize > 1:
+        item = item.astype(np.int64)
     if isinstance(item, (list, tuple, range, np.ndarray, bool, np.bool_)):
         item = host.from_data(item, None if np.size(item) or hasattr(item, "dtype") else int64)
     if isinstance(item, AnyTensor):
@@ -78,7 +80,7 @@ def _as_index(item: Any) -> Any:
             )
         if spec.dtype is bool_ or spec.dtype is uint8:
             return item.to(bool_)
-        if spec.ndim or spec.device is not HOST:
+        if spec.ndim or spec.flags & BATCHED or item.is_meta:  # it has no one value to be an int
             return item if spec.dtype in (int32, int64) else item.to(int64)
     if not hasattr(item, "__index__"):
         raise IndexError(

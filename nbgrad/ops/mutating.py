@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,15 @@ from nbgrad.core.spec import BATCHED, DUAL, GRAD, STALE, SUBCLASS, TRACKING, spe
 from nbgrad.graph import batching
 from nbgrad.graph.base import (
     AnyTensor,
+    aliases_of,
     allocate,
     check_tensor,
     make,
     note_write,
 )
+from nbgrad.graph.forward import levels_of
 from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed, replace_node
+from nbgrad.graph.naming import named
 from nbgrad.ops import elementwise
 from nbgrad.ops.conversion import detach
 from nbgrad.ops.creation import shape_argument
@@ -69,6 +73,7 @@ def resize_(self: Tensor, *sizes: Any, size: Any = None, memory_format: Any = No
 
     New elements are not set.
     """
+    levels_of([self])  # forgets the tangents of levels that have closed
     shape, old = shape_argument(sizes, size, "resize_"), refreshed(self)._spec
     check_writable(old, may_repeat=True)
     if shape == old.shape and memory_format is None:
@@ -104,8 +109,7 @@ def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         note_write(self)
         return self
 
-    method.__name__ += "_"
-    return method
+    return named(method, f"{function.__name__}_", f"`{function.__name__}`, in place.")
 
 
 def detach_(self: Tensor) -> Tensor:
@@ -126,6 +130,9 @@ def set_data(self: Tensor, new: Tensor) -> None:
             "data set to a tensor that requires gradients must be floating point or "
             f"complex, got {new.dtype}"
         )
+    if new._storage is not self._storage:  # it leaves its aliases, but keeps its record of writes
+        self._aliases = copy.copy(aliases_of(self))
+        self._aliases.views = None
     if new._spec.untracked is not old.untracked:
         note_write(self)  # nodes that saved this tensor have kernels for its old layout
     self._spec = new._spec.with_flags(new._spec.flags & ~TRACKING | old.flags & (GRAD | SUBCLASS))

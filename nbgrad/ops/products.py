@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.ops.creation import efficient_zeros
 from nbgrad.primitives import products
@@ -24,6 +25,10 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
 
 def matmul_operator(self: Tensor, other: Any) -> Tensor:
     return _multiply(self, other) if isinstance(other, AnyTensor) else NotImplemented
+
+
+def reflected_matmul_operator(self: Tensor, other: Any) -> Tensor:
+    return _multiply(other, self) if isinstance(other, AnyTensor) else NotImplemented
 
 
 def _check_ranks(name: str, left: Tensor, right: Tensor, ranks: tuple[int, int]) -> None:
@@ -119,8 +124,7 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return self.copy_(function(self, *args, **kwargs))
 
-    method.__name__ = f"{function.__name__}_"
-    return method
+    return named(method, f"{function.__name__}_")
 
 
 addmm_, baddbmm_ = _in_place(addmm), _in_place(baddbmm)

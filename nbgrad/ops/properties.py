@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import dtypes
 from nbgrad.core.spec import CONJ, NEG, ZERO, Spec
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.naming import named
 from nbgrad.graph.plans import clear_plans
 from nbgrad.ops.views import existing_dim
 
@@ -20,8 +21,7 @@ def _question(name: str, answer: Callable[[Spec], Any], doc: str) -> Callable[[T
         check_tensor(input, name)
         return answer(input._spec)
 
-    function.__name__, function.__doc__ = name, doc
-    return function
+    return named(function, name, doc)
 
 
 numel = _question("numel", lambda spec: spec.numel, "The number of elements.")

@@ -10,6 +10,7 @@ from nbgrad.core import layout
 from nbgrad.core.spec import BATCHED, Spec
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.dispatch import Primitive, planned
+from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.primitives import piecewise, reductions, scans
 
@@ -32,8 +33,7 @@ def _total(primitive: Callable[..., Tensor], name: str, doc: str) -> Callable[..
             name, primitive(input, dim, keepdim, dtype or getattr(out, "dtype", None)), out
         )
 
-    function.__name__, function.__doc__ = name, doc
-    return function
+    return named(function, name, doc)
 
 
 sum = _total(
@@ -66,8 +66,7 @@ def _logical(primitive: Callable[..., Tensor], name: str, doc: str) -> Callable[
             input, dim, keepdim = input.unsqueeze(0), 0, False
         return deliver(name, primitive(input, dim, keepdim), out, casts=True)
 
-    function.__name__, function.__doc__ = name, doc
-    return function
+    return named(function, name, doc)
 
 
 all = _logical(reductions.all_true, "all", "Whether every element is non-zero.")
@@ -131,11 +130,11 @@ def _extreme(reduction: Primitive, pairwise: Any, name: str, doc: str) -> Callab
             *(deliver(name, each, to) for each, to in zip(results, out or (None, None)))
         )
 
-    function.__name__ = name
-    function.__doc__ = (
-        f"The {doc} element; along ``dim``, values and indices; or of two tensors, by element."
+    return named(
+        function,
+        name,
+        f"The {doc} element; along ``dim``, values and indices; or of two tensors, by element.",
     )
-    return function
 
 
 max = _extreme(reductions.largest, piecewise.maximum, "max", "largest")
@@ -155,8 +154,7 @@ def _running(
             raise RuntimeError(f"{name}_(): dtype {dtype} must be the tensor's own, {self.dtype}")
         return self.copy_(primitive(self.clone(), dim, self.dtype))
 
-    function.__name__, in_place.__name__, function.__doc__ = name, f"{name}_", doc
-    return function, in_place
+    return named(function, name, doc), named(in_place, f"{name}_")
 
 
 cumsum, cumsum_ = _running(scans.cumsum, "cumsum", "The running sum along ``dim``.")

@@ -61,6 +61,12 @@ def check_fits(number: Any, dtype: DType) -> None:
         raise RuntimeError(f"value {number} cannot be converted to type {dtype} without overflow")
 
 
+def check_integer_operand(number: Any, beside: Any) -> None:
+    """Raise for a Python int that would wrap around on meeting a narrow integer tensor."""
+    if type(number) is int and isinstance(beside, AnyTensor) and beside._spec.dtype.kind == INTEGER:
+        check_fits(number, beside._spec.dtype)
+
+
 def as_fill_value(value: Any, dtype: DType, function: str) -> Any:
     """A number that fits ``dtype``, or a 0-dim tensor."""
     if not isinstance(value, AnyTensor):

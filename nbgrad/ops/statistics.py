@@ -55,7 +55,8 @@ def _variance(
     correction = (
         unbiased in (None, True) if correction is None else as_real(correction, "correction")
     )
-    centre = x.mean(dim, True)
+    # In double precision, as in PyTorch: single loses a small spread about a large mean.
+    centre = x.mean(dim, True, dtype=dtypes.complex128 if x.dtype.is_complex else dtypes.float64)
     count = x._spec.numel // centre._spec.numel if centre._spec.numel else 1 + correction
     if count <= correction:
         warnings.warn(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.layout import as_int, as_ints, wrap_dim, wrap_dims
-from nbgrad.core.spec import CONJ, NEG, Spec, spec_of
+from nbgrad.core.spec import BATCHED, CONJ, NEG, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, aliases_of, check_tensor, make
 from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.maps import duplicate
@@ -47,6 +47,8 @@ def _reinterpret(tensor: Tensor, dtype: dtypes.dtype) -> Tensor:
             f"as {dtype}: "
             "the last dimension must be contiguous and divide evenly, with no conjugation pending"
         )
+    if old != new and spec.flags & BATCHED:
+        raise RuntimeError(f"vmap: cannot view {spec.dtype} as {dtype}, which has another size")
     if old != new:
         shape, strides = (*shape[:-1], scaled[1] // new), (*(n // new for n in scaled[2:]), 1)
     result = spec_of(shape, strides, dtype, spec.device, spec.untracked.flags)

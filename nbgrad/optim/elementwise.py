@@ -6,6 +6,7 @@ from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import enable_grad, no_grad
+from nbgrad.graph.validation import strided
 from nbgrad.optim.optimizer import Closure, Optimizer, Params
 from nbgrad.optim.state import Group, State, as_reals
 
@@ -75,6 +76,7 @@ class ElementwiseOptimizer(Optimizer):
             grad = param.grad
             if grad is None:
                 continue
+            grad = strided(grad)
             if group["maximize"]:
                 grad = -grad
             if decay and group.get("decoupled_weight_decay"):

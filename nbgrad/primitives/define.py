@@ -11,6 +11,7 @@ from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import Map
 from nbgrad.graph.families.pointwise import ALL, REAL, Pointwise, Promotion
 from nbgrad.graph.mutation import Writes
+from nbgrad.graph.naming import named
 from nbgrad.graph.out import compute_into
 from nbgrad.graph.overrides import claimants, intercept
 from nbgrad.graph.plans import as_operand
@@ -100,10 +101,10 @@ def pointwise(
 
         build = {1: _unary, 2: _binary}.get(len(definition.operands), _general)
         function, in_place = build(primitive.table.get, slowly, writes.table.get, write_slowly)
-        for each, suffix in ((function, ""), (in_place, "_")):
-            each.__name__ = each.__qualname__ = body.__name__ + suffix
+        named(function, body.__name__, body.__doc__)
+        named(in_place, f"{body.__name__}_", f"`{body.__name__}`, in place.")
+        for each in (function, in_place):
             each.__module__, each.intercepts = body.__module__, True
-        function.__doc__, in_place.__doc__ = body.__doc__, f"`{body.__name__}`, in place."
         function.in_place, function.primitive, function.writes = in_place, primitive, writes
         return function
 
@@ -175,5 +176,5 @@ def python_operator(operator: Operator, name: str, *, reflected: bool = False) -
         return slowly(self, other) if plan is None else plan(other, self)
 
     method: Any = backward if reflected else forward
-    method.__name__, method.intercepts = f"__{'r' * reflected}{name}__", True
-    return method
+    method.intercepts = True
+    return named(method, f"__{'r' * reflected}{name}__")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import dtypes
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.graph.batching import batched_like
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.reductions import Scan, term_in, widened
 from nbgrad.graph.instance import OUT
@@ -80,7 +81,7 @@ class Cumprod(Scan):
         odd = self._recurrence(
             factors[1::2] * factors[pairs], factors[1::2] * terms[pairs] + terms[1::2]
         )
-        result = terms.clone()
+        result = batched_like(terms.clone(), [factors])
         result[1::2] = odd
         result[2::2] = factors[2::2] * odd[: (length - 1) // 2] + terms[2::2]
         return result

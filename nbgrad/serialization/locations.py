@@ -13,6 +13,11 @@ from nbgrad.graph.base import make
 MapLocation = str | device | Mapping[Any, Any] | Callable[[Tensor, str], Tensor | None] | None
 
 
+def _indexed(where: device) -> device:
+    """So that "cpu" and "cpu:0" match, even for a type of device that this process lacks."""
+    return device(where.type, where.index or 0)
+
+
 class Placement:
     """Puts memory that was read on the host where it belongs."""
 
@@ -23,7 +28,7 @@ class Placement:
         if isinstance(map_location, (str, device)):
             self.everything = resolve_device(map_location)
         elif isinstance(map_location, Mapping):
-            self.table = {device(old): device(new) for old, new in map_location.items()}
+            self.table = {_indexed(device(old)): device(new) for old, new in map_location.items()}
         elif callable(map_location):
             self.function = map_location
         elif map_location is not None:
@@ -42,7 +47,7 @@ class Placement:
                     f"some device with the same shape and dtype, but it returned {chosen!r:.80}"
                 )
             return chosen if chosen._spec is chosen._spec.form else chosen.detach().clone()
-        wanted = self.everything or self.table.get(saved, saved)
+        wanted = self.everything or self.table.get(_indexed(saved), saved)
         try:
             where = resolve_device(wanted)
         except RuntimeError as error:

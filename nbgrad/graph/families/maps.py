@@ -107,6 +107,10 @@ class Map(Instance):
     def saves(self, index: int) -> Sequence[int]:
         return self.definition.needs[index]
 
+    def holds_memory(self, position: int) -> bool:
+        is_number = position != OUT and self.sources[position].is_number
+        return not (is_number and self.definition.operands[position] in self.definition.factors)
+
     def _arguments(self, index: int, available: Any) -> list[Any]:
         """What a rule takes, as tensors of the dtype that the kernel would have computed in."""
         arguments = []

@@ -110,10 +110,9 @@ def _operand_value(
         return value
     if definition.skips_zeros and source.flags & ZERO:
         return Zero(common)
-    # Arithmetic on 16-bit floats keeps a number's float32 precision; a comparison must not.
-    exact = source.dtype is common or (
-        source.is_number and definition.promote is not Promotion.TO_BOOL
-    )
+    # Arithmetic on 16-bit floats keeps a scalar's float32 precision; a comparison must not.
+    is_precise = source.is_number or source.dtype.kind >= FLOATING
+    exact = source.dtype is common or (is_precise and definition.promote is not Promotion.TO_BOOL)
     return cast(value, common) if exact else loops.rounded(value, common)
 
 

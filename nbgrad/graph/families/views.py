@@ -11,6 +11,7 @@ from nbgrad.core.spec import CONJ, NEG, Spec
 from nbgrad.graph.base import aliases_of, make, zero_tensor
 from nbgrad.graph.forward import is_absent
 from nbgrad.graph.instance import Instance, Patch
+from nbgrad.graph.mutation import base_of
 from nbgrad.graph.regions import Region, overlaps_itself
 from nbgrad.graph.weaklist import WeakList
 
@@ -22,8 +23,8 @@ def view_of(source: Tensor, spec: Spec, offset: int) -> Tensor:
     """A view, noted so that a later write to its base can bring it up to date."""
     aliases = source._aliases or aliases_of(source)
     view = make(spec, source._storage, offset, aliases)
-    base = source._base
-    view._base = source if base is None or base._storage is not source._storage else base
+    base = None if source._base is None else base_of(source)
+    view._base = source if base is None else base
     if aliases.views is None:
         aliases.views = WeakList()
     aliases.views.add(view)
