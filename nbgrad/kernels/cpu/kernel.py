@@ -11,7 +11,7 @@ from nbgrad.kernels.cpu import jit
 from nbgrad.kernels.expr import listing, walk
 from nbgrad.kernels.loop import Body
 
-BUFFERED_COLUMNS = 1024  # the widest tile for nests that keep a row on the stack
+BUFFERED_COLUMNS = 4096  # the widest tile for nests that keep a row on the stack
 STAGED_COLUMNS = 256  # the widest tile for a kernel with transposed operands
 
 

@@ -27,6 +27,8 @@ from nbgrad.kernels.values import parts
 # The longest runs that one accumulator folds; longer ones go through partial results.
 FOLDED_ALONG_ROW = 8192
 FOLDED_DOWN_COLUMN = 512
+# Rows are not cut finer for the threads' sake, as memory is slow to give out short runs.
+STREAMED_COLUMNS = 2048
 # Below this many elements a loop takes the general kernel, rather than wait for a special one.
 SPECIALISE_ABOVE = 1024
 BYTES_PER_NS = 100  # from the second-level cache
@@ -163,13 +165,13 @@ class _Plan:
         height = even_tile(rows.size, rows.size / tallest)
         axes = [self._axis(dim) for dim in self.dims]
         axes[0], axes[row_dim] = self._axis(columns, width), self._axis(rows, height)
-        for index, multiple in ((row_dim, 1), (0, 64)):
-            missing = wanted_tiles(nanoseconds) / math.prod(axis.tiles for axis in axes)
+        for index, multiple, shortest in ((row_dim, 1, 1), (0, 64, STREAMED_COLUMNS)):
+            axis = axes[index]
+            tiles = math.prod(each.tiles for each in axes)
+            missing, is_single = wanted_tiles(nanoseconds) / tiles, tiles == 1
             if missing >= 2 and not self.dims[index].folded:
-                axis = axes[index]
-                axes[index] = axis._replace(
-                    tile=even_tile(axis.size, axis.tiles * missing, multiple)
-                )
+                pieces = min(axis.tiles * missing, max(axis.tiles, axis.size // shortest, 2 if is_single else 1))
+                axes[index] = axis._replace(tile=even_tile(axis.size, pieces, multiple))
         return axes
 
     def _transposed(self) -> tuple[int, tuple[tuple[int, int], ...]]:
@@ -240,6 +242,9 @@ class _Plan:
         limits = (FOLDED_ALONG_ROW, self.elements)
         if not along:
             limits = (BUFFERED_COLUMNS, FOLDED_DOWN_COLUMN)
+            if wanted_tiles(nanoseconds) > 4:  # cut the rows instead, into more partial results
+                shared = self.dims[row_dim].size // wanted_tiles(nanoseconds)
+                limits = (BUFFERED_COLUMNS, min(max(shared, 64), FOLDED_DOWN_COLUMN))
         axes = self._tiles(row_dim, nanoseconds, *limits)
         nest = "reduce_along_rows" if along else "reduce_down_columns"
         fold_dim = 0 if along else row_dim
