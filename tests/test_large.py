@@ -335,3 +335,10 @@ def test_results_do_not_depend_on_the_thread_count(compute, rng):
         assert nbgrad.get_num_threads() == count
         results.add(values(compute(x)).tobytes())
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64", "complex64"])
+def test_reversed_rows(dtype, device, rng):
+    for shape in ((37, 131), (700, 3), (5003,)):
+        x, array = draw(rng, shape, dtype, contiguous, device)
+        assert_equal(x.flip(-1), array[..., ::-1])

@@ -220,3 +220,21 @@ def test_kernels_do_not_read_past_their_operands():
         print(checked)
 
     assert run(scenario) == "96"
+
+
+def test_a_processor_with_no_extensions_converts_every_float16():
+    def scenario():
+        import numpy as np
+
+        halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+        floats = np.arange(0, 2**32, 4099, dtype=np.uint32).view(np.float32)
+        np.testing.assert_array_equal(
+            nbgrad.from_numpy(halves).float().numpy(), halves.astype("f4")
+        )
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(
+                nbgrad.from_numpy(floats).half().numpy(), floats.astype("f2")
+            )
+        print("finished")
+
+    assert run(scenario, NUMBA_CPU_NAME="generic") == "finished"

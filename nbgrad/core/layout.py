@@ -35,6 +35,8 @@ class Size(tuple[int, ...]):
 
 
 def as_int(value: Any, what: str) -> int:
+    if type(value) is int:
+        return value
     if not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an int, not {type(value).__name__}")
     return operator.index(value)
@@ -44,7 +46,10 @@ def as_ints(values: Any, what: str) -> tuple[int, ...]:
     """One int, or a sequence of them, as a tuple."""
     if not isinstance(values, (tuple, list, range)):
         return (as_int(values, what),)
-    return tuple([v if type(v) is int else as_int(v, f"each element of {what}") for v in values])
+    for value in values:
+        if type(value) is not int:
+            return tuple([as_int(each, f"each element of {what}") for each in values])
+    return tuple(values)
 
 
 def check_shape(shape: Shape) -> None:

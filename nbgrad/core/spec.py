@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -42,7 +43,9 @@ class Spec:
         "numel",
         "shape",
         "size",
+        "span",
         "strides",
+        "untracked",
     )
     shape: Shape
     size: Size
@@ -52,8 +55,10 @@ class Spec:
     flags: int
     ndim: int
     numel: int
+    span: int  # the number of storage elements from the first element to the last
     contiguous: bool
     form: Spec  # the contiguous, unflagged spec of this shape, dtype and device
+    untracked: Spec  # without the flags of TRACKING
     _variants: dict[int, Spec]
 
     def with_flags(self, flags: int) -> Spec:
@@ -74,16 +79,8 @@ class Spec:
         return spec_of(self.shape, strides, dtype or self.dtype, device or self.device)
 
     @property
-    def untracked(self) -> Spec:
-        return self.with_flags(self.flags & ~TRACKING)
-
-    @property
     def dense(self) -> bool:
         return self.contiguous or layout.is_dense(self.shape, self.strides)
-
-    @property
-    def span(self) -> int:
-        return layout.span(self.shape, self.strides)
 
     def strides_over(self, shape: Shape) -> Strides:
         return layout.broadcast_strides(self.shape, self.strides, shape)
@@ -99,6 +96,7 @@ _interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValu
 _interning = threading.RLock()
 
 
+@functools.lru_cache(maxsize=4096)  # much quicker than the weak table, which is what interns
 def spec_of(
     shape: Shape, strides: Strides | None, dtype: DType, device: Device, flags: int = 0
 ) -> Spec:
@@ -117,8 +115,10 @@ def spec_of(
     spec.shape, spec.size, spec.strides = tuple(shape), Size(shape), strides
     spec.dtype, spec.device, spec.flags = dtype, device, flags
     spec.ndim, spec.numel = len(shape), math.prod(shape)
+    spec.span = layout.span(shape, strides)
     spec.contiguous = layout.same_addresses(shape, strides, plain)
     spec.form = spec_of(shape, plain, dtype, device) if flags or strides != plain else spec
     spec._variants = {}
+    spec.untracked = spec.with_flags(flags & ~TRACKING) if flags & TRACKING else spec
     with _interning:
         return _interned.setdefault(key, spec)

@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.core.spec import GRAD
+from nbgrad.core import layout
+from nbgrad.core.spec import GRAD, STALE, Spec
 from nbgrad.graph.base import AnyTensor, alias, check_tensor
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import (
     Writes,
     check_result_fits,
     check_writable,
-    refreshed,
     refuse_overlap,
 )
 
@@ -23,14 +23,13 @@ if TYPE_CHECKING:
 
 def _check_untracked(name: str, out: Any, operands: Sequence[Any]) -> None:
     check_tensor(out, name, "out")
-    if mode.grad_enabled and any(
-        isinstance(each, AnyTensor) and refreshed(each)._spec.flags & GRAD
-        for each in (out, *operands)
-    ):
-        raise RuntimeError(
-            f"{name}(): functions with out=... arguments don't support automatic differentiation, "
-            "but one of the arguments requires grad."
-        )
+    for each in (out, *operands):
+        flags = each._spec.flags if isinstance(each, AnyTensor) else 0
+        if flags & (GRAD | STALE) and mode.grad_enabled and each.requires_grad:
+            raise RuntimeError(
+                f"{name}(): functions with out=... arguments don't support automatic "
+                "differentiation, but one of the arguments requires grad."
+            )
 
 
 def deliver(
@@ -71,9 +70,12 @@ def deliver(
 def compute_into(writes: Writes, out: Any, operands: Sequence[Any]) -> Tensor:
     """Run a pointwise primitive straight into ``out``, if that already has the right shape."""
     _check_untracked(writes.name, out, operands)
-    shapes = [each._spec.shape for each in operands if isinstance(each, AnyTensor)]
-    if out._spec.shape in shapes and all(
-        len(shape) == 0 or shape == out._spec.shape for shape in shapes
+    keys = tuple([getattr(each, "_spec", type(each)) for each in operands])
+    if plan := writes.table.get((out._spec, *keys)):
+        return plan(out, *operands)
+    if (
+        layout.broadcast_shapes(key.shape for key in keys if isinstance(key, Spec))
+        == out._spec.shape
     ):
         return writes.call((out, *operands))
     return deliver(writes.name, writes.primitive.call(operands), out, casts=True)

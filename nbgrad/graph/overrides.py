@@ -81,6 +81,8 @@ def _add_check(function: Any) -> None:
 def claimants(arguments: Iterable[Any]) -> list[type]:
     """The classes to consult about a call: from left to right, but a subclass before its bases."""
     found: list[type] = []
+    if not _classes:
+        return found
     for argument in arguments:
         kind = type(argument)
         if kind is list or kind is tuple:

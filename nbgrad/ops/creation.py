@@ -38,7 +38,7 @@ def shape_argument(sizes: tuple[Any, ...], keyword: Any, function: str) -> tuple
     """A shape given as several ints, as one sequence, or by keyword."""
     if (keyword is None) == (not sizes):
         raise TypeError(f"{function}() needs a size, given either by position or by keyword")
-    return as_ints(sizes[0] if len(sizes) == 1 else sizes or keyword, f"{function}(): size")
+    return as_ints(sizes[0] if len(sizes) == 1 else sizes or keyword, "size")
 
 
 def finish(

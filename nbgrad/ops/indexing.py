@@ -22,7 +22,8 @@ from nbgrad.primitives.views import SELECT
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
-_find_view = views.index.table.get
+_find_view, _find_gather = views.index.table.get, gather.table.get
+_ROWS = Style.ADVANCED, (0,)
 
 
 def _basic_view(tensor: Tensor, items: tuple[Any, ...]) -> Tensor | None:
@@ -52,6 +53,19 @@ def _basic_view(tensor: Tensor, items: tuple[Any, ...]) -> Tensor | None:
     return (
         plan(tensor, *integers) if plan else views.index.miss((tensor, *integers), tuple(pattern))
     )
+
+
+def _plain_indices(tensor: Tensor, items: tuple[Any, ...]) -> dict[int, Tensor] | None:
+    """By dimension, the indices of a key that needs no preparation: int64 tensors and ``:``."""
+    indices = {}
+    for dim, item in enumerate(items):
+        if type(item) is slice and item.start is item.stop is item.step is None:
+            continue
+        spec = item._spec if isinstance(item, AnyTensor) else None
+        if not (spec and spec.dtype is int64 and spec.ndim and spec.device is tensor._spec.device):
+            return None
+        indices[dim] = item
+    return indices if len(items) <= tensor._spec.ndim else None
 
 
 def _as_items(key: Any) -> tuple[Any, ...]:
@@ -138,12 +152,20 @@ def _integer_indices(advanced: dict[int, Tensor]) -> tuple[list[Tensor], tuple[i
 
 
 def getitem(self: Tensor, key: Any) -> Tensor:
-    kind = type(key)
-    if kind is type(self) and (plan := _find_rows((self._spec, key._spec, Style.ADVANCED, (0,)))):
+    if type(key) is int and (plan := _find_view((self._spec, int, SELECT))):
         return plan(self, key)
-    view = _basic_view(self, key if kind is tuple else (key,))
+    if (
+        isinstance(key, AnyTensor)
+        and key._spec.ndim
+        and (plan := _find_gather((self._spec, key._spec, *_ROWS)))
+    ):
+        return plan(self, key)
+    items = key if type(key) is tuple else (key,)
+    view = _basic_view(self, items)
     if view is not None:
         return view
+    if plain := _plain_indices(self, items):
+        return gather.call((self, *plain.values()), Style.ADVANCED, tuple(plain))
     view, advanced = _resolve(self, _as_items(key))
     if not advanced:
         return view
@@ -155,9 +177,6 @@ def getitem(self: Tensor, key: Any) -> Tensor:
     return gather.call((view, *indices), Style.ADVANCED, dims)
 
 
-_find_rows = gather.table.get
-
-
 def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
     shape = value._spec.shape
     extra = len(shape) - ndim
@@ -167,10 +186,12 @@ def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
 def setitem(self: Tensor, key: Any, value: Any) -> None:
     if isinstance(value, (np.ndarray, list, tuple)):
         value = host.from_data(value, self._spec.dtype)
-    view = _basic_view(self, key if type(key) is tuple else (key,))
+    items = key if type(key) is tuple else (key,)
+    view = _basic_view(self, items)
     advanced: dict[int, Tensor] = {}
     if view is None:
-        view, advanced = _resolve(self, _as_items(key))
+        plain = _plain_indices(self, items)
+        view, advanced = (self, plain) if plain else _resolve(self, _as_items(key))
     if not advanced:
         if isinstance(value, AnyTensor):
             view.copy_(_without_leading_ones(value, view._spec.ndim))

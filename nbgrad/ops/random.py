@@ -5,6 +5,7 @@ Each function takes a ``generator``, and the factories take `creation`'s keyword
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -70,8 +71,7 @@ def _uniform(generator: Generator | None, low: Any = 0.0, high: Any = 1.0) -> Ma
 
     def make(spec: Spec) -> Tensor:
         _check_inexact(spec, "uniform")
-        for bound in (low, high, high - low):
-            check_fits(bound, spec.dtype)
+        check_fits(max(-low, high, high - low), spec.dtype)
         return _draw(generated.uniform, spec, generator, low, high)
 
     return make
@@ -105,6 +105,7 @@ def _integers(generator: Generator | None, low: Any, high: Any) -> Maker:
     return make
 
 
+@functools.cache
 def _whole_numbers(dtype: dtypes.dtype) -> tuple[int, int]:
     """The range in which a dtype holds every integer."""
     if dtype.kind == INTEGER:

@@ -215,7 +215,7 @@ def existing_dim(input: Tensor, dim: int) -> int:
 
 
 def sliced(input: Tensor, dim: int, start: int, stop: int) -> Tensor:
-    return views.index.call((input,), *[WHOLE] * dim, (start, stop, None))
+    return views.index.call((input,), *(WHOLE,) * dim, (start, stop, None))
 
 
 def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:

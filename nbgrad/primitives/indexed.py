@@ -93,7 +93,7 @@ class Scatter(Instance):
 
     def launch(self) -> Launch:
         clone = copier(self.keys[0], self.result)
-        write = self.launch_into(self.result, None)
+        write = self._write(self.result, None)  # after a bad index, the copy is just dropped
 
         def scatter(*operands: Any) -> Tensor:
             out = clone(operands[0])
@@ -102,16 +102,18 @@ class Scatter(Instance):
 
         return scatter
 
-    def launch_into(self, target: Spec, on_overlap: Launch | None) -> Launch:
-        """The target must already hold the table's values."""
+    def _write(self, target: Spec, on_overlap: Launch | None) -> Launch:
         _, values, *indices = self.keys
         at = Addressing(target, indices, self.style, self.dims)
         body = trace_scatter(Source.of(target), Source.of(values), self.combine, *at.index_types)
         call = Call(1 + len(self.keys), None, at.report, on_overlap)
-        run = backend_of(target.device).compile(
+        return backend_of(target.device).compile(
             Loop(body, at.shape, at.operands(0, values, 2, 3)), call
         )
-        check = at.checker()
+
+    def launch_into(self, target: Spec, on_overlap: Launch) -> Launch:
+        """The target must already hold the table's values."""
+        run, check = self._write(target, on_overlap), self.addressing.checker()
 
         def write(*arguments: Any) -> None:
             check(arguments[3:])

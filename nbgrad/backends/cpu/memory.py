@@ -121,5 +121,9 @@ def allocator(length: int, dtype: np.dtype[Any]) -> Callable[[], Flat] | None:
 
 
 def allocate(length: int, dtype: np.dtype[Any]) -> Flat:
-    pooled = allocator(length, dtype)
-    return pooled() if pooled else np.empty(length, dtype)
+    nbytes = length * dtype.itemsize
+    return (
+        np.empty(length, dtype)
+        if nbytes < POOLED_FROM
+        else _lend(length, dtype, _size_class(nbytes))
+    )

@@ -28,6 +28,8 @@ class Style(enum.Enum):
     SELECT = "as in index_select: a list of whole slices"
     ALONG = "as in gather: an index for each element"
 
+    __hash__ = object.__hash__  # Enum's own is slow for a key of the plan cache
+
 
 class Addressing:
     """Which elements of ``table`` the ``indices`` pick along ``dims``, and in what shape."""

@@ -6,8 +6,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nbgrad.kernels import vecmath
-from nbgrad.kernels.cpu import jit
+from nbgrad.kernels import narrow, vecmath
+from nbgrad.kernels.cpu import jit, target
 from nbgrad.kernels.expr import listing, walk
 from nbgrad.kernels.loop import Body
 
@@ -29,6 +29,8 @@ class Lowered(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def lower(body: Body) -> Lowered:
     body = body.rewritten(vecmath.expand)
+    if not target.CONVERTS_FLOAT16:
+        body = body.rewritten(narrow.with_integers)
     accesses = [node for node in walk(body.roots()) if node.op in ("load", "position")]
     weights = {"constant": 0, "load": 0, "div": 8, "rem": 8, "sqrt": 8, "libm": 200}
     return Lowered(

@@ -111,6 +111,14 @@ class Lanes:
                 return self._cast(args[0], node.args[0].dtype, node.dtype)
             case "bitcast":
                 return code.bitcast(args[0], kind)
+            case "from_half":
+                return code.fpext(
+                    code.bitcast(args[0], ir.VectorType(ir.HalfType(), self.width)), kind
+                )
+            case "to_half":
+                return code.bitcast(
+                    code.fptrunc(args[0], ir.VectorType(ir.HalfType(), self.width)), kind
+                )
             case "libm":
                 return self._each_lane(node.detail + ("f" if node.dtype is float32 else ""), args)
             case "require":
@@ -202,6 +210,13 @@ class Lanes:
             return build.splat(build.load(address, kind.element), self.width)
         if pitch == 1:
             return build.load(address, kind, self.mask)
+        if pitch == -1:
+            backwards = range(self.width - 1, -1, -1)
+            mask = self.mask and build.shuffle(self.mask, self.mask, backwards)
+            values = build.load(
+                build.advance(address, 1 - self.width, place.dtype.itemsize), kind, mask
+            )
+            return build.shuffle(values, values, backwards)
         wide = vector_type(place.dtype, pitch * self.width)
         spaced = build.load(address, wide, self._spread(self._full_mask(), pitch))
         return build.shuffle(spaced, spaced, range(0, wide.count, pitch))

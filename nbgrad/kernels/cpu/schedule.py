@@ -139,10 +139,12 @@ class _Plan:
             operand = self.operands[i]
             if columns.size == 1 and i in self.in_memory:
                 stride = 1  # any would do, and this kernel is the likeliest to exist
-            paired = (
-                stride == 2 and self.elements > SPECIALISE_ABOVE and not operand.dtype.is_complex
+            is_special = (
+                stride in (2, -1)
+                and self.elements > SPECIALISE_ABOVE
+                and not operand.dtype.is_complex
             )
-            steps.append(stride * self._unit(i) if stride in (0, 1) or paired else None)
+            steps.append(stride * self._unit(i) if stride in (0, 1) or is_special else None)
         return tuple(steps)
 
     def _nanoseconds(self, lanes: int) -> float:
@@ -170,7 +172,10 @@ class _Plan:
             tiles = math.prod(each.tiles for each in axes)
             missing, is_single = wanted_tiles(nanoseconds) / tiles, tiles == 1
             if missing >= 2 and not self.dims[index].folded:
-                pieces = min(axis.tiles * missing, max(axis.tiles, axis.size // shortest, 2 if is_single else 1))
+                pieces = min(
+                    axis.tiles * missing,
+                    max(axis.tiles, axis.size // shortest, 2 if is_single else 1),
+                )
                 axes[index] = axis._replace(tile=even_tile(axis.size, pieces, multiple))
         return axes
 

@@ -21,4 +21,5 @@ DESCRIPTION = f"{TRIPLE} {llvm.get_host_cpu_name()} {sorted(FEATURES)}"
 
 IS_X86 = TRIPLE.startswith("x86_64")
 VECTOR_BYTES = 64 if "avx512bw" in FEATURES else 32 if "avx" in FEATURES else 16
+CONVERTS_FLOAT16 = "f16c" in FEATURES
 VECTOR_REGISTERS = 16 if IS_X86 and VECTOR_BYTES < 64 else 32
