@@ -342,3 +342,16 @@ def test_reversed_rows(dtype, device, rng):
     for shape in ((37, 131), (700, 3), (5003,)):
         x, array = draw(rng, shape, dtype, contiguous, device)
         assert_equal(x.flip(-1), array[..., ::-1])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("columns", [2, 3, 7])
+def test_short_rows_share_a_vector(dtype, columns, device, rng):
+    (x, whole), (r, per_row), (c, per_column) = (
+        draw(rng, shape, dtype, contiguous, device)
+        for shape in ((3, 4099, columns), (4099, 1), (3, 1, columns))
+    )
+    assert_equal(x.addcmul(r, c, value=2), whole + 2 * per_row * per_column)
+    assert_equal(r > c, per_row > per_column)
+    assert_equal(x[:, 1:].sub_(r[1:]), whole[:, 1:] - per_row[1:])
+    assert_equal(x[:, 0], whole[:, 0])

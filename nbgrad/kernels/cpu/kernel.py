@@ -43,6 +43,17 @@ def lower(body: Body) -> Lowered:
     )
 
 
+class Packing(NamedTuple):
+    """Several rows of a few ``columns``, as xyz or RGB, share a vector.
+
+    An operand has an element per row, or per column, or is contiguous across the rows, or constant.
+    """
+
+    columns: int
+    per_row: tuple[int, ...]
+    per_column: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Kernel:
     """Code for a two-dimensional tile. Its sizes and row strides are run-time arguments.
@@ -56,6 +67,7 @@ class Kernel:
     lanes: int
     steps: tuple[int | None, ...]
     transposed: tuple[tuple[int, int], ...] = ()
+    packing: Packing | None = None
 
     @functools.cached_property
     def varying(self) -> set[int]:
@@ -78,5 +90,5 @@ def address(kernel: Kernel) -> int:
 
         return nests.define(kernel)
 
-    shape = f"{kernel.nest} {kernel.lanes} {kernel.steps} {kernel.transposed}"
+    shape = f"{kernel.nest} {kernel.lanes} {kernel.steps} {kernel.transposed} {kernel.packing}"
     return jit.address(f"{shape}\n{kernel.lowered.listing}", define)

@@ -233,3 +233,32 @@ class Lanes:
                 self.build.store(self._first_address(place), self._spread(value, pitch), mask)
             else:
                 self.build.scatter(self._addresses(place), value, self._full_mask())
+
+
+class PackedLanes(Lanes):
+    """All the elements of ``count`` short rows."""
+
+    def __init__(self, row: Row, count: Any, width: int) -> None:
+        build, packing = row.frame.build, row.frame.kernel.packing
+        assert packing is not None
+        self.count, self.packing = count, packing
+        super().__init__(
+            row, WORD(0), width, build.first_lanes(build.advance(0, count, packing.columns), width)
+        )
+
+    def _load(self, place: Expr) -> Any:
+        columns, per_row, per_column = self.packing
+        operand, lanes = place.detail[0], range(self.width)
+        if operand in per_row:
+            count, picks = (
+                self.count,
+                [min(lane // columns, self.width // columns - 1) for lane in lanes],
+            )
+        elif operand in per_column:
+            count, picks = columns, [lane % columns for lane in lanes]
+        else:
+            return super()._load(place)
+        held = 1 << max(picks).bit_length()
+        kind, mask = vector_type(place.dtype, held), self.build.first_lanes(count, held)
+        values = self.build.load(self._first_address(place), kind, mask)
+        return self.build.shuffle(values, values, picks)

@@ -8,7 +8,7 @@ from typing import Any
 from nbgrad.kernels.cpu import transpose
 from nbgrad.kernels.cpu.builder import WORD, Builder, as_kernel
 from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel
-from nbgrad.kernels.cpu.lanes import Frame, Lanes, Row
+from nbgrad.kernels.cpu.lanes import Frame, Lanes, PackedLanes, Row
 from nbgrad.kernels.loop import Fold
 
 State = Sequence[Any]  # a fold's value: one vector per component
@@ -48,6 +48,8 @@ class Nest:
     def map(self) -> None:
         if self.frame.kernel.transposed:
             self._map_in_strips()
+        elif self.frame.kernel.packing:
+            self._map_packed(self.frame.kernel.packing.columns)
         else:
             self._map_rows(0, self.rows)
 
@@ -56,6 +58,12 @@ class Nest:
             row = self.frame.row(index, self.stored)
             for column, mask in self.vectors():
                 Lanes(row, column, self.lanes, mask).store(self.stores)
+
+    def _map_packed(self, columns: int) -> None:
+        build, height = self.build, self.lanes // columns
+        with build.loop(0, self.rows, height) as top:
+            count = build.smaller(build.sub(self.rows, top), height)
+            PackedLanes(self.frame.row(top, self.stored), count, self.lanes).store(self.stores)
 
     def _map_in_strips(self) -> None:
         """Stage a few rows of each transposed operand on the stack, where they are contiguous."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu import kernel, target
 from nbgrad.kernels.cpu.grid import Axis, Grid, empty_grid, even_tile, make_grid, wanted_tiles
-from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel, lower
+from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel, Packing, lower
 from nbgrad.kernels.loop import (
     POSITION,
     RESULT,
@@ -31,6 +31,7 @@ FOLDED_DOWN_COLUMN = 512
 STREAMED_COLUMNS = 2048
 # Below this many elements a loop takes the general kernel, rather than wait for a special one.
 SPECIALISE_ABOVE = 1024
+PACK_FROM = 16_384  # higher, as each length of row is another kernel
 BYTES_PER_NS = 100  # from the second-level cache
 OPERATIONS_PER_NS = 8  # on whole vectors
 ROW_NS = 1
@@ -123,12 +124,14 @@ class _Plan:
     def _axis(self, dim: Dim, tile: int = 1) -> Axis:
         return Axis(dim.size, tuple(s * self._unit(i) for i, s in enumerate(dim.strides)), tile)
 
-    def _lanes(self) -> int:
+    def _widest(self) -> int:
         fold = self.loop.body.fold
         sizes = [self.operands[i].dtype.to_real().itemsize for i in self.in_memory]
         sizes += [term.dtype.itemsize for term in fold.terms] if fold else []
-        lanes = target.VECTOR_BYTES // max(2, *sizes)
-        columns = self.dims[0].size
+        return target.VECTOR_BYTES // max(2, *sizes)
+
+    def _lanes(self) -> int:
+        lanes, columns = self._widest(), self.dims[0].size
         if self.elements > SPECIALISE_ABOVE and columns < lanes:
             return max(2, 1 << (columns - 1).bit_length())
         return lanes
@@ -196,13 +199,40 @@ class _Plan:
                     return index, found
         return 1, ()
 
+    def _packed(self) -> Kernel | None:
+        """A kernel that packs many short rows into each vector, if every operand suits that."""
+        columns, rows = self.dims[:2]
+        lanes = 2 * self._widest()
+        if self.elements < PACK_FROM or columns.size > lanes // 4 or rows.size < lanes:
+            return None
+        steps: list[int | None] = []
+        per_row: list[int] = []
+        per_column: list[int] = []
+        for i, strides in enumerate(zip(columns.strides, rows.strides)):
+            is_plain = i in self.in_memory and i not in self.lowered.displaced
+            if strides == (0, 0) and i not in self.lowered.displaced:
+                steps.append(0)
+                continue
+            if not is_plain or self.operands[i].dtype.is_complex:
+                return None
+            if strides in ((0, 1), (1, 0)):
+                (per_column if strides[0] else per_row).append(i)
+            elif strides != (1, columns.size):
+                return None
+            steps.append(self._unit(i))
+        if self.lowered.written & {*per_row, *per_column}:
+            return None
+        packing = Packing(columns.size, tuple(per_row), tuple(per_column))
+        return Kernel("map", self.lowered, lanes, tuple(steps), packing=packing)
+
     def map(self) -> Stage:
         self._find(False, self._find(False) + 1)
         row_dim, transposed = self._transposed()
-        shape = Kernel("map", self.lowered, self._lanes(), self._steps(), transposed)
+        general = Kernel("map", self.lowered, self._lanes(), self._steps(), transposed)
+        shape = self._packed() or general
         if self.scatters and self._collides(shape):
             shape = Kernel("map", self.lowered, 1, shape.steps)
-        nanoseconds = self._nanoseconds(shape.lanes)
+        nanoseconds = self._nanoseconds(min(shape.lanes, general.lanes))
         widest = STAGED_COLUMNS if transposed else self.elements
         axes = self._tiles(row_dim, nanoseconds, widest, self.elements)
         if transposed:
