@@ -15,7 +15,7 @@ State = Sequence[Any]  # a fold's value: one vector per component
 
 # Rows that are folded in registers before they join the running total. Few enough for the
 # prefetcher to follow, and the two levels keep float32 sums from drifting.
-ROW_GROUP = 8
+ROW_GROUP = 16
 
 
 def define(kernel: Kernel) -> Callable[..., int]:
