@@ -1,6 +1,4 @@
-"""The `Tensor` class: its properties, Python's protocols, and the functions that it has
-as methods.
-"""
+"""The `Tensor` class: its properties, its protocols, and the functions that are its methods."""
 
 from __future__ import annotations
 

@@ -6,9 +6,9 @@ import weakref
 
 import numpy as np
 import pytest
+from helpers import assert_close, assert_equal, double, leaf
 
 import nbgrad
-from helpers import assert_close, assert_equal, double, leaf
 from nbgrad.autograd import functional
 from nbgrad.func import functional_call, jacfwd, jvp, vmap
 

@@ -5,6 +5,7 @@ import pytest
 from helpers import DTYPES, assert_equal, cases
 
 import nbgrad
+from nbgrad.backends.cpu import memory
 from nbgrad.backends.cpu.memory import POOLED_FROM
 
 
@@ -103,3 +104,12 @@ def test_live_blocks_never_overlap(rng):
         size = int(rng.integers(POOLED_FROM // 8, POOLED_FROM))
         live[int(rng.integers(20))] = tag, nbgrad.full((size,), float(tag)).numpy()
         assert all((array == owner).all() for owner, array in live.values())
+
+
+def test_a_full_pool_makes_room_for_the_sizes_in_use(monkeypatch):
+    pool = memory._Pool()
+    monkeypatch.setattr(memory, "_pool", pool)
+    monkeypatch.setattr(memory, "IDLE_LIMIT", 2**20)
+    for length in (2**18, 2**17):
+        nbgrad.empty(length)
+    assert {size: len(blocks) for size, blocks in pool.idle.items()} == {2**20: 0, 2**19: 1}

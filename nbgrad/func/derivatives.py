@@ -148,9 +148,7 @@ class Tape:
 
 
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """``func(*primals)``, and a function from cotangents of that to the gradients of
-    the primals.
-    """
+    """``func(*primals)``, and a function from its cotangents to the primals' gradients."""
     tape = Tape(func, primals, has_aux, "vjp")
 
     def pull(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:

@@ -130,9 +130,7 @@ def whole_of(level: BatchLevel, tensor: Tensor) -> Tensor:
 
 
 def aligned(batch: Tensor, ndim: int) -> Tensor:
-    """A batch whose samples have ``ndim`` dimensions, so that they broadcast as they
-    would alone.
-    """
+    """A batch whose samples have ``ndim`` dimensions, to broadcast as they would alone."""
     size, *shape = batch._spec.shape
     return batch if len(shape) == ndim else batch.view(size, *[1] * (ndim - len(shape)), *shape)
 
@@ -152,9 +150,7 @@ def fully_unwrapped(tensor: Tensor) -> Tensor:
 
 
 def batched_like(tensor: Tensor, models: Sequence[Any]) -> Tensor:
-    """The tensor, or a copy per sample if any of the models varies over a level where
-    it does not.
-    """
+    """The tensor, with a copy per sample of any level that only the models vary over."""
     for level in dict.fromkeys(level for model in models for level in levels_in(model)):
         if level not in levels_in(tensor):
             marker = wrap(level, zero_tensor(spec_of((level.size,), None, bool_, tensor.device)))

@@ -1,6 +1,4 @@
-"""The backward pass: visit the nodes from youngest to oldest, sending each gradient to
-the parents.
-"""
+"""The backward pass: from the youngest node to the oldest, each sends its gradient on."""
 
 from __future__ import annotations
 
@@ -143,7 +141,7 @@ class BackwardPass:
 
     def _pull_edge(self, node: Node, parent: Node, edge: Edge, g: Tensor) -> None:
         """Follow an edge for which no fused pull is known yet, or none exists."""
-        g, addend = strided(g), self.pending.get(parent)  # a primitive's rule takes no sparse ones
+        g = strided(g)  # a primitive's rule takes no sparse ones
         rule, spec, addend = node.rule, g._spec, self.pending.get(parent)
         if spec.flags & BATCHED:
             pull = rule.fuse_samples(edge, spec)
@@ -151,9 +149,7 @@ class BackwardPass:
             if gradient is None:
                 gradient = rule.instance.pull(edge.index, g, node.unpack())
             self._send(node, parent, edge, gradient)
-        elif (add_to := rule.fuse_patch(edge, spec)) and not (
-            addend is not None and addend._spec.flags
-        ):
+        elif (addend is None or not addend._spec.flags) and (add_to := rule.fuse_patch(edge, spec)):
             total = self.pending[parent] = self._buffer(parent, addend, edge.form)
             self.owned.add(parent)
             add_to(total, g, *node.saved)

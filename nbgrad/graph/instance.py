@@ -72,9 +72,7 @@ class Instance:
         return None
 
     def fused_patch(self, index: int, g: Spec) -> Launch | None:
-        """Likewise for a `Patch`: it adds to a contiguous total, given that, the
-        gradient and the saved.
-        """
+        """Likewise for a `Patch`. It takes a contiguous total, the gradient and what is saved."""
         return None
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:

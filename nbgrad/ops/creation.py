@@ -178,9 +178,7 @@ def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor
 
 
 def _destination(device: Any) -> Any:
-    """Where an existing tensor goes: it stays, unless a device is named or has been
-    made the default.
-    """
+    """Where an existing tensor goes: nowhere, unless a device is named or is the default."""
     has_default = defaults.blocks or defaults.chosen is not HOST
     return resolve_device(device) if has_default else device
 

@@ -45,9 +45,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None)
 
 
 def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of consecutive pieces: of one size, the last perhaps shorter, or of the
-    listed sizes.
-    """
+    """Views of consecutive pieces: of the listed sizes, or of one size until the last."""
     check_tensor(tensor, "split", "tensor")
     if tensor._spec.ndim == 0:
         raise RuntimeError("split expects at least a 1-dimensional tensor")

@@ -143,9 +143,7 @@ def randint(
     generator: Generator | None = None,
     **options: Any,
 ) -> Tensor:
-    """``randint([low,] high, size)``: integers that are uniform from ``low`` up to but
-    not ``high``.
-    """
+    """``randint([low,] high, size)``: integers that are uniform on [low, high)."""
     if size is None:
         if not args or not isinstance(args[-1], (tuple, list)):
             raise TypeError("randint() needs a size, as a tuple of ints")

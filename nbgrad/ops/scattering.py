@@ -125,9 +125,7 @@ def index_add(
     alpha: Any = 1,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A copy with ``alpha`` times each slice of ``source`` added to the slice that
-    ``index`` names.
-    """
+    """A copy with ``alpha`` times each slice of ``source`` added where ``index`` says."""
     return deliver(
         "index_add", _index_add(input, dim, index, source, alpha, False), out, (index, source)
     )
@@ -170,9 +168,7 @@ def scatter(
     reduce: str | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """A copy with each element of ``src``, or one number, put where ``index`` says
-    along ``dim``.
-    """
+    """A copy with the elements of ``src``, or a number, put where ``index`` says on ``dim``."""
     return deliver(
         "scatter", _scatter(input, dim, index, src, value, reduce, False), out, (index, src)
     )
@@ -204,9 +200,7 @@ def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False, out: Tensor | None = None) -> Any:
-    """The indices of the non-zero elements: a row for each, or with ``as_tuple`` a
-    vector per dimension.
-    """
+    """The indices of the non-zero elements: a row each, or with ``as_tuple`` a vector a dim."""
     check_tensor(input, "nonzero")
     if as_tuple and out is not None:
         raise TypeError("nonzero does not support the out kwarg when as_tuple is True")

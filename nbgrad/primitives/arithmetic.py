@@ -107,9 +107,7 @@ def _division_by_zero() -> Exception:
 
 
 def _divide_integers(x: Any, y: Any) -> tuple[Any, Any]:
-    """The quotient toward zero and its remainder, without the two cases in which
-    processors trap.
-    """
+    """The quotient toward zero and its remainder, without the two cases that trap."""
     by_minus_one = y == -1 if y.dtype.is_signed else cast(False, bool_)
     divisor = require(y != 0, select((y == 0) | by_minus_one, 1, y))
     return select(by_minus_one, -x, x.quotient(divisor)), x.residue(divisor)

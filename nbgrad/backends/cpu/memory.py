@@ -56,7 +56,9 @@ class _Pool:
         size = loan.size
         del self.loans[id(loan)]
         self.lent_bytes -= size
-        if self.idle_bytes + size <= IDLE_LIMIT:
+        if size <= IDLE_LIMIT:
+            if self.idle_bytes + size > IDLE_LIMIT:  # make room, or stale sizes would fill the pool
+                self.release(keep=IDLE_LIMIT - size)
             self.idle_bytes += size
             self.idle.setdefault(size, []).append(loan.block)
 

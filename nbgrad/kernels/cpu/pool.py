@@ -17,9 +17,7 @@ def python_api(name: str, result: Any, *args: Any) -> Any:
 
 
 def permanent_words(count: int) -> Any:
-    """Zeroed, aligned memory that is never freed, for native code that outlives
-    Python's objects.
-    """
+    """Zeroed, aligned memory that is never freed, as native code outlives Python's objects."""
     allocate = python_api("PyMem_RawCalloc", ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
     start = (allocate(count + t.LINE, 8) | (8 * t.LINE - 1)) + 1
     return (ctypes.c_int64 * count).from_address(start)
