@@ -284,6 +284,20 @@ swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, l
 concat, concatenate, _efficientzerotensor = cat, cat, efficient_zeros
 _is_zerotensor = is_zerotensor
 
+# The in-place methods that PyTorch also has as functions.
+fill_, zero_, clamp_ = Tensor.fill_, Tensor.zero_, Tensor.clamp_
+neg_, abs_, reciprocal_ = Tensor.neg_, Tensor.abs_, Tensor.reciprocal_
+square_, sqrt_, rsqrt_ = Tensor.square_, Tensor.sqrt_, Tensor.rsqrt_
+nan_to_num_, floor_, ceil_ = Tensor.nan_to_num_, Tensor.floor_, Tensor.ceil_
+round_, trunc_, exp_ = Tensor.round_, Tensor.trunc_, Tensor.exp_
+expm1_, log_, log2_ = Tensor.expm1_, Tensor.log_, Tensor.log2_
+log10_, log1p_, sigmoid_ = Tensor.log10_, Tensor.log1p_, Tensor.sigmoid_
+erf_, sin_, cos_ = Tensor.erf_, Tensor.sin_, Tensor.cos_
+tan_, asin_, acos_ = Tensor.tan_, Tensor.asin_, Tensor.acos_
+atan_, sinh_, cosh_ = Tensor.atan_, Tensor.sinh_, Tensor.cosh_
+tanh_, relu_, as_strided_ = Tensor.tanh_, Tensor.relu_, Tensor.as_strided_
+index_put_, detach_ = Tensor.index_put_, Tensor.detach_
+
 # Where PyTorch's manual tells the authors of subclasses to find this.
 _C = _Namespace(DisableTorchFunctionSubclass=_overrides.without_interception)
 

@@ -230,6 +230,7 @@ class Tensor(TensorBase):
     t_ = mutating.in_place_view(views.t)
     transpose_ = mutating.in_place_view(views.transpose)
     swapaxes_ = mutating.in_place_view(views.swapaxes)
+    as_strided_ = mutating.in_place_view(views.as_strided)
     squeeze_ = mutating.in_place_view(views.squeeze)
     unsqueeze_ = mutating.in_place_view(views.unsqueeze)
 

@@ -158,7 +158,7 @@ class _Application:
         return returned
 
     def _own(self, output: Any) -> Any:
-        """An output as a tensor that the caller does not hold, so that it may be given a history."""
+        """An output as a tensor that the caller does not hold, which may be given a history."""
         if not isinstance(output, Tensor) or position_of(output, self.ctx._dirty) is not None:
             return output
         own = alias(output, output._spec.untracked)
