@@ -123,6 +123,7 @@ from nbgrad.ops.joining import (
     triu,
     unbind,
 )
+from nbgrad.ops.mutating import as_function as _as_function
 from nbgrad.ops.mutating import foreach_add_ as _foreach_add_
 from nbgrad.ops.printing import set_printoptions
 from nbgrad.ops.products import addmm, baddbmm, bmm, dot, matmul, mm, mv, outer, vdot
@@ -285,18 +286,41 @@ concat, concatenate, _efficientzerotensor = cat, cat, efficient_zeros
 _is_zerotensor = is_zerotensor
 
 # The in-place methods that PyTorch also has as functions.
-fill_, zero_, clamp_ = Tensor.fill_, Tensor.zero_, Tensor.clamp_
-neg_, abs_, reciprocal_ = Tensor.neg_, Tensor.abs_, Tensor.reciprocal_
-square_, sqrt_, rsqrt_ = Tensor.square_, Tensor.sqrt_, Tensor.rsqrt_
-nan_to_num_, floor_, ceil_ = Tensor.nan_to_num_, Tensor.floor_, Tensor.ceil_
-round_, trunc_, exp_ = Tensor.round_, Tensor.trunc_, Tensor.exp_
-expm1_, log_, log2_ = Tensor.expm1_, Tensor.log_, Tensor.log2_
-log10_, log1p_, sigmoid_ = Tensor.log10_, Tensor.log1p_, Tensor.sigmoid_
-erf_, sin_, cos_ = Tensor.erf_, Tensor.sin_, Tensor.cos_
-tan_, asin_, acos_ = Tensor.tan_, Tensor.asin_, Tensor.acos_
-atan_, sinh_, cosh_ = Tensor.atan_, Tensor.sinh_, Tensor.cosh_
-tanh_, relu_, as_strided_ = Tensor.tanh_, Tensor.relu_, Tensor.as_strided_
-index_put_, detach_ = Tensor.index_put_, Tensor.detach_
+fill_ = _as_function(Tensor.fill_)
+zero_ = _as_function(Tensor.zero_)
+clamp_ = _as_function(Tensor.clamp_)
+neg_ = _as_function(Tensor.neg_)
+abs_ = _as_function(Tensor.abs_)
+reciprocal_ = _as_function(Tensor.reciprocal_)
+square_ = _as_function(Tensor.square_)
+sqrt_ = _as_function(Tensor.sqrt_)
+rsqrt_ = _as_function(Tensor.rsqrt_)
+nan_to_num_ = _as_function(Tensor.nan_to_num_)
+floor_ = _as_function(Tensor.floor_)
+ceil_ = _as_function(Tensor.ceil_)
+round_ = _as_function(Tensor.round_)
+trunc_ = _as_function(Tensor.trunc_)
+exp_ = _as_function(Tensor.exp_)
+expm1_ = _as_function(Tensor.expm1_)
+log_ = _as_function(Tensor.log_)
+log2_ = _as_function(Tensor.log2_)
+log10_ = _as_function(Tensor.log10_)
+log1p_ = _as_function(Tensor.log1p_)
+sigmoid_ = _as_function(Tensor.sigmoid_)
+erf_ = _as_function(Tensor.erf_)
+sin_ = _as_function(Tensor.sin_)
+cos_ = _as_function(Tensor.cos_)
+tan_ = _as_function(Tensor.tan_)
+asin_ = _as_function(Tensor.asin_)
+acos_ = _as_function(Tensor.acos_)
+atan_ = _as_function(Tensor.atan_)
+sinh_ = _as_function(Tensor.sinh_)
+cosh_ = _as_function(Tensor.cosh_)
+tanh_ = _as_function(Tensor.tanh_)
+relu_ = _as_function(Tensor.relu_)
+as_strided_ = _as_function(Tensor.as_strided_)
+index_put_ = _as_function(Tensor.index_put_)
+detach_ = _as_function(Tensor.detach_)
 
 # Where PyTorch's manual tells the authors of subclasses to find this.
 _C = _Namespace(DisableTorchFunctionSubclass=_overrides.without_interception)

@@ -160,3 +160,10 @@ def test_map_location_matches_a_device_without_its_index(tmp_path):
     nbgrad.testing.register_mock_device("mock", count=2)
     nbgrad.save(nbgrad.ones(1, device="mock"), tmp_path / "file")
     assert nbgrad.load(tmp_path / "file", map_location={"mock": "cpu"}).is_cpu
+
+
+def test_an_in_place_function_checks_its_target():
+    x = double([-1, 2])
+    assert nbgrad.relu_(x) is x and x.tolist() == [0, 2]
+    with pytest.raises(TypeError, match=r"relu_.*must be Tensor"):
+        nbgrad.relu_(3)

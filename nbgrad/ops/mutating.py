@@ -112,6 +112,16 @@ def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return named(method, f"{function.__name__}_", f"`{function.__name__}`, in place.")
 
 
+def as_function(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An in-place method as a function, whose first argument could be anything."""
+
+    def function(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        check_tensor(input, method.__name__)
+        return method(input, *args, **kwargs)
+
+    return named(function, method.__name__, method.__doc__)
+
+
 def detach_(self: Tensor) -> Tensor:
     """Drop the tensor's history and tangents, which makes it a leaf."""
     self._spec = self._spec.with_flags(self._spec.flags & ~(GRAD | DUAL | STALE))
