@@ -77,7 +77,9 @@ def take_parts(pool_at: int, rank: int, epoch: int) -> None:
     for turn in range(threads):
         owner = (rank + turn) % threads
         for step in range(each):
-            part = step if turn == 0 else each - 1 - step
+            # Jobs alternate in direction, so that each starts on what the last left in the cache.
+            # A thief starts from the other end.
+            part = step if (turn == 0) == (epoch % 2 == 0) else each - 1 - step
             claim = pool_at + 8 * (t.CLAIMS + owner * t.LINE + part)
             if atomic_read(claim) == epoch and atomic_replace(claim, epoch, 0):
                 grid_at = pool[t.JOB_GRID]

@@ -5,7 +5,7 @@ from __future__ import annotations
 MAX_OPERANDS = 80  # an index per dimension, and room to spare
 MAX_GRID_DIMS = 68
 MAX_THREADS = 256
-MAX_PARTS_PER_THREAD = 4
+MAX_PARTS_PER_THREAD = 8
 LINE = 16  # words; two cache lines, which some processors fetch together
 
 # A grid: the tiles of one kernel. After the header come, for each grid dimension from the fastest
