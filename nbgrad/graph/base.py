@@ -124,6 +124,11 @@ def ordinary(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor._spec.flags & ZERO else tensor
 
 
+def counting(length: int, like: Tensor) -> Tensor:
+    """0, 1, 2, ... on a tensor's device, for the layers below the one that has `arange`."""
+    return like.new_ones(length, dtype=int).cumsum(0) - 1
+
+
 def check_tensor(value: object, function: str, argument: str = "input") -> None:
     if not isinstance(value, TensorBase):
         raise TypeError(

@@ -14,7 +14,7 @@ from nbgrad.graph import anomaly, batching
 from nbgrad.graph.base import alias, allocate, tick
 from nbgrad.graph.forward import Carrier
 from nbgrad.graph.instance import OUT, Instance
-from nbgrad.graph.modes import differentiating, mode
+from nbgrad.graph.modes import mode
 from nbgrad.graph.node import Node, Rule, without_history
 from nbgrad.graph.plans import Plans, flags_of
 from nbgrad.graph.widening import over_samples
@@ -44,7 +44,7 @@ class Primitive(Plans):
         if flags & BATCHED and not instance.is_view:
             run = _batching(instance)
         elif flags & ZERO and not instance.reads_zero_tensors:
-            run = self._on_real_zeros(instance.keys, parameters)
+            run = self._on_real_zeros(instance)
         else:
             run = instance.launch()
         if not flags & (GRAD | DUAL) or instance.result.dtype.kind < FLOATING:
@@ -59,12 +59,12 @@ class Primitive(Plans):
             run = _noting_origin(run) if anomaly.Settings.enabled else run
         return _carrying(run, instance, flags) if flags & DUAL else run
 
-    def _on_real_zeros(self, keys: tuple[Key, ...], parameters: tuple[Any, ...]) -> Launch:
+    def _on_real_zeros(self, instance: Instance) -> Launch:
         """Read each zero tensor as one stored zero, broadcast."""
+        keys, result = instance.keys, instance.result
         stand_ins = [_stored_zero(key) if flags_of([key]) & ZERO else None for key in keys]
         specs = [key if zero is None else zero._spec for key, zero in zip(keys, stand_ins)]
-        run = self.instantiate(tuple(specs), *parameters).launch()
-        result = self.instantiate(keys, *parameters).result
+        run = self.instantiate(tuple(specs), *instance.parameters).launch()
 
         def on_real_zeros(*operands: Any) -> Tensor:
             out = run(
@@ -76,8 +76,7 @@ class Primitive(Plans):
 
 
 def _stored_zero(like: Any) -> Tensor:
-    with differentiating(False, False):
-        zero = allocate(spec_of((), (), like.dtype, like.device)).zero_()
+    zero = allocate(spec_of((), (), like.dtype, like.device)).zero_()
     return alias(zero, zero._spec.viewed(like.shape, (0,) * like.ndim))
 
 

@@ -116,7 +116,7 @@ class Writes(Plans):
 
         def followed(target: Tensor, *operands: Any) -> Tensor:
             check_history_is_writable(target)
-            if overlaps_itself(target._spec):
+            if self.may_repeat:  # but not with a history, which cannot say which write counts
                 check_writable(target._spec)
             value = self.primitive.call(_spared(instance, target, operands), *parameters)
             overwrite(target, value)
@@ -243,7 +243,7 @@ def rewrite_tangent(target: Tensor, level: Any, tangent: Tensor) -> None:
 
 
 def watch_view(view: Tensor) -> None:
-    aliases = aliases_of(view)
+    aliases = view._aliases or aliases_of(view)
     if aliases.views is None:
         aliases.views = WeakList()
     aliases.views.add(view)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.spec import CONJ, NEG, Spec, spec_of
+from nbgrad.graph.base import counting
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import copy_into
 from nbgrad.graph.families.views import (
@@ -331,7 +332,7 @@ class AsStrided(Restride):
             return region.of(tangent)
         before = max(0, -shift)
         flat = tangent.new_zeros(before + max(holder.span, shift + self.view.span))
-        spread = flat.new_ones(flat.shape, dtype=int).cumsum(0) - 1
+        spread = counting(len(flat), flat)
         places = spread.as_strided(holder.shape, holder.strides, before).reshape(-1)
         flat = flat.index_put((places,), tangent.reshape(-1))
         return flat.as_strided(self.view.shape, self.view.strides, before + shift)

@@ -12,6 +12,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Key, Spec, spec_of
+from nbgrad.graph.base import counting
 from nbgrad.graph.batching import BatchLevel, aligned, as_batch
 from nbgrad.graph.families.pointwise import Source
 from nbgrad.graph.instance import compile_loop, operand_over
@@ -104,7 +105,7 @@ class Addressing:
         if self.style is Style.ALONG:
             return table, [as_batch(level, indices[0], batched[0])], dims
         ndim = len(self.picked)
-        samples = table.new_ones(level.size, dtype=int).cumsum(0) - 1
+        samples = counting(level.size, table)
         lined_up = [
             aligned(i, ndim) if b else i for i, b in zip([samples, *indices], [True, *batched])
         ]

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends.base import Launch
 from nbgrad.core.spec import CONJ, NEG, Spec
-from nbgrad.graph.base import aliases_of, make, zero_tensor
+from nbgrad.graph.base import aliases_of, counting, make, zero_tensor
 from nbgrad.graph.forward import is_absent
 from nbgrad.graph.instance import Instance, Patch
-from nbgrad.graph.mutation import base_of
+from nbgrad.graph.mutation import base_of, watch_view
 from nbgrad.graph.regions import Region, overlaps_itself
-from nbgrad.graph.weaklist import WeakList
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -21,13 +20,10 @@ if TYPE_CHECKING:
 
 def view_of(source: Tensor, spec: Spec, offset: int) -> Tensor:
     """A view, noted so that a later write to its base can bring it up to date."""
-    aliases = source._aliases or aliases_of(source)
-    view = make(spec, source._storage, offset, aliases)
+    view = make(spec, source._storage, offset, source._aliases or aliases_of(source))
     base = None if source._base is None else base_of(source)
     view._base = source if base is None else base
-    if aliases.views is None:
-        aliases.views = WeakList()
-    aliases.views.add(view)
+    watch_view(view)
     return view
 
 
@@ -107,7 +103,7 @@ def _pull_overlapping(region: Region, g: Tensor) -> Tensor:
     shift = start // view.dtype.itemsize
     before = max(0, -shift)
     length = before + max(holder.span, shift + view.span)
-    addresses = g.new_ones(length, dtype=int).cumsum(0) - 1
+    addresses = counting(length, g)
 
     def totals(spec: Spec, first: int, values: Tensor) -> Tensor:
         places = addresses.as_strided(spec.shape, spec.strides, first).reshape(-1)
