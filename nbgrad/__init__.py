@@ -8,7 +8,7 @@ Use it as ``import nbgrad as torch``.
 from math import e, inf, nan, pi
 from types import SimpleNamespace as _Namespace
 
-from nbgrad import autograd, backends, func, nn, optim, testing
+from nbgrad import autograd, backends, cuda, func, nn, optim, testing
 from nbgrad._tensor import Tensor
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
@@ -20,6 +20,7 @@ from nbgrad.autograd.grad_mode import (
     set_grad_enabled,
 )
 from nbgrad.backends.base import get_default_device, set_default_device
+from nbgrad.backends.cuda.memory import OutOfMemoryError
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import (
     bfloat16,

@@ -19,6 +19,7 @@ from nbgrad.graph.families.maps import convert, copy_beside
 from nbgrad.ops import (
     conversion,
     creation,
+    cuda_arrays,
     elementwise,
     gradients,
     host,
@@ -92,6 +93,10 @@ class Tensor(TensorBase):
     def element_size(self) -> builtins.int:
         return self._spec.dtype.itemsize
 
+    def get_device(self) -> builtins.int:
+        """The index of the tensor's device, or -1 if that has none."""
+        return -1 if self.device.index is None else self.device.index
+
     def storage_offset(self) -> builtins.int:
         return self._offset
 
@@ -105,6 +110,7 @@ class Tensor(TensorBase):
     is_sparse_csr = property(lambda self: self.layout is formats.sparse_csr)
     is_cpu = property(lambda self: self.device.type == "cpu")
     is_cuda = property(lambda self: self.device.type == "cuda")
+    __cuda_array_interface__ = property(cuda_arrays.interface_of)
     is_meta = property(lambda self: self.device.type == "meta")
     itemsize = property(element_size)
     nbytes = property(lambda self: self.numel() * self.element_size())
@@ -336,6 +342,7 @@ class Tensor(TensorBase):
     contiguous = conversion.contiguous
     is_contiguous = conversion.is_contiguous
     cpu = conversion.cpu
+    cuda = conversion.cuda
     type_as = conversion.type_as
 
     to_dense = layouts.to_dense

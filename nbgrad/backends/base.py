@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgrad.core.devices import HOST, defaults, device
+from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Spec
 from nbgrad.kernels.loop import Loop, Operand
@@ -50,6 +51,7 @@ class Call(NamedTuple):
     prototype: Array | None
     on_failure: Launch | None = None
     on_overlap: Launch | None = None
+    device: device = HOST
 
 
 class Product(NamedTuple):
@@ -66,6 +68,10 @@ class Product(NamedTuple):
 
 class Backend(abc.ABC):
     """One type of device."""
+
+    shares_host_memory = True  # whether `upload` and `download` may return what they are given
+    widens_totals = True  # whether float32 scans and variances are worth working out in float64
+    multiplies_narrow_floats = False  # whether `compile_product` takes float16 and bfloat16
 
     def locate(self, requested: device) -> device:
         """The device that a name means. By default a type has just one, with no index."""
@@ -85,6 +91,10 @@ class Backend(abc.ABC):
     def download(self, storage: Any) -> np.ndarray[Any, Any]:
         """The storage as a flat host array: the same memory if the host can see it."""
 
+    def fetch(self, storage: Any, offset: int, length: int, dtype: DType) -> np.ndarray[Any, Any]:
+        """`download` for a stretch of the storage, read as ``dtype``."""
+        return np.ndarray(length, dtype.numpy, self.download(storage), offset * dtype.itemsize)
+
     @abc.abstractmethod
     def compile(self, loop: Loop, call: Call) -> Launch:
         """A function that runs the loop."""
@@ -93,9 +103,12 @@ class Backend(abc.ABC):
     def argsort_rows(self, storage: Any, rows: int, length: int) -> Any:
         """Storage with the int64 indices that sort each row of a contiguous matrix."""
 
-    @abc.abstractmethod
     def polar_factors(self, storage: Any, shape: tuple[int, ...]) -> Any:
-        """Storage with ``U @ Vh`` of the thin SVD of each matrix of a contiguous batch."""
+        """Storage with ``U @ Vh`` of the thin SVD of each matrix of a contiguous batch.
+
+        None has it found by matrix products instead.
+        """
+        return None
 
     def compile_product(self, product: Product, call: Call) -> Launch | None:
         """A function for the product, or None to have it run as an ordinary reduction."""
@@ -125,7 +138,7 @@ def backend_of(where: device) -> Backend:
     return backend
 
 
-def resolve_device(name: str | device | None) -> device:
+def resolve_device(name: str | int | device | None) -> device:
     """The device that a ``device=`` argument means."""
     if name is None:
         name = defaults.blocks[-1] if defaults.blocks else defaults.chosen
@@ -140,6 +153,7 @@ def get_default_device() -> device:
     return resolve_device(None)
 
 
-def set_default_device(device: str | device | None) -> None:
+def set_default_device(device: Any) -> None:
     """Choose where this thread's factories put tensors. None restores the CPU."""
-    defaults.chosen = resolve_device(HOST if device is None else device)
+    found = resolve_device(HOST if device is None else device)
+    defaults.chosen = found if found.index is None else Device(device)  # "cuda" follows set_device

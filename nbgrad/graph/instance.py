@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Launch
+from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.layout import Shape
 from nbgrad.core.spec import Key, Spec
@@ -99,7 +100,8 @@ class Patch(NamedTuple):
 def operand_over(shape: Shape, key: Key, argument: int) -> Operand:
     """An argument broadcast over a loop."""
     if isinstance(key, Spec):
-        return Operand(TENSOR, argument, key.dtype, key.strides_over(shape))
+        strides = key.strides_over(shape)
+        return Operand(TENSOR, argument, key.dtype, strides, on_host=key.device is HOST)
     return Operand(NUMBER, argument, OF_NUMBER[key], (0,) * len(shape))
 
 
@@ -110,7 +112,7 @@ def compile_loop(
 
     def build(shape: Shape, operands: Sequence[Operand], result: Spec) -> Launch:
         folded = tuple(dim + len(shape) - len(loop.shape) for dim in loop.folded)
-        call = Call(argument_count, make(result, None), on_failure)
+        call = Call(argument_count, make(result, None), on_failure, device=result.device)
         return backend_of(result.device).compile(
             Loop(loop.body, shape, operands, folded, loop.scans), call
         )

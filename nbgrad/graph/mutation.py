@@ -39,7 +39,7 @@ def check_writable(spec: Spec, *, may_repeat: bool = False) -> None:
     if spec.flags & READONLY:
         raise RuntimeError(
             f"cannot write to this tensor of shape {list(spec.shape)}: it shares the memory of a "
-            "read-only NumPy array, or is a sample of an overlapping batch. Write to a clone()."
+            "read-only array, or is a sample of an overlapping batch. Write to a clone()."
         )
     if not may_repeat and overlaps_itself(spec):
         raise RuntimeError(

@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -19,6 +20,18 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def folder() -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("NBGRAD_CACHE_DIR") or Path(user_cache, "nbgrad"))
+
+
+def fingerprint(facts: str, sources: Iterable[Path]) -> bytes:
+    """A hash of a code generator: its facts and files, the shared emitter and Numba's settings."""
+    settings = sorted(
+        item
+        for item in os.environ.items()
+        if item[0].startswith("NUMBA_") and item[0] != "NUMBA_ENABLE_CUDASIM"
+    )
+    files = [Path(__file__).with_name("instructions.py"), *sorted(sources)]
+    text = f"{facts} {settings}".encode() + b"".join(map(Path.read_bytes, files))
+    return hashlib.sha256(text).digest()
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

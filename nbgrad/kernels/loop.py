@@ -6,6 +6,7 @@ A `Loop` runs a body over a shape, and says where each operand's elements are.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import Shape, Strides
 from nbgrad.core.spec import CONJ, NEG
 from nbgrad.kernels import narrow
-from nbgrad.kernels.expr import Expr, rewrite
+from nbgrad.kernels.expr import Expr, rewrite, walk
 from nbgrad.kernels.values import Value, cast, from_parts, parts
 
 # Where an operand comes from.
@@ -27,7 +28,8 @@ class Operand(NamedTuple):
     """At loop index ``i``, the element ``offset + i · strides`` of a launch's argument.
 
     A ``POSITION`` has no memory: that sum is itself its value, which makes counters and
-    run-time constants. ``reach`` is how many elements further a displacement may go.
+    run-time constants. ``reach`` is how many elements further a displacement may go. A tensor that
+    is ``on_host`` in a loop on an accelerator has a single element.
     """
 
     kind: int
@@ -36,6 +38,7 @@ class Operand(NamedTuple):
     strides: Strides
     offset: int = 0
     reach: int = 0
+    on_host: bool = False
 
 
 def position(strides: Strides, start: int = 0) -> Operand:
@@ -52,8 +55,8 @@ class Store(NamedTuple):
 class Fold(NamedTuple):
     """A running combination of ``terms``, which the body's stores read through `accumulated`.
 
-    Each field has an entry per real component. A fold that is not ``regroupable`` is scanned
-    strictly in order.
+    Each field has an entry per real component. The CPU scans a fold that is not ``regroupable``
+    strictly in order; a GPU has to regroup them all.
     """
 
     terms: tuple[Expr, ...]
@@ -74,6 +77,31 @@ class Body:
     def roots(self) -> list[Expr]:
         folded = (*self.fold.terms, *self.fold.identity, *self.fold.combined) if self.fold else ()
         return [*(expr for store in self.stores for expr in store), *folded]
+
+    @functools.cached_property
+    def nodes(self) -> list[Expr]:
+        return walk(self.roots())
+
+    @functools.cached_property
+    def used(self) -> frozenset[int]:
+        """The operands that it touches."""
+        return frozenset(node.detail[0] for node in self.nodes if node.op in ("load", "position"))
+
+    @functools.cached_property
+    def written(self) -> frozenset[int]:
+        return frozenset(store.place.detail[0] for store in self.stores)
+
+    @functools.cached_property
+    def displaced(self) -> frozenset[int]:
+        return frozenset(node.detail[0] for node in self.nodes if node.op == "load" and node.args)
+
+    @property
+    def scatters(self) -> bool:
+        return not self.written.isdisjoint(self.displaced)
+
+    @functools.cached_property
+    def can_fail(self) -> bool:
+        return any(node.op == "require" for node in self.nodes)
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Body:
         new = iter(rewrite(self.roots(), change))
@@ -128,6 +156,12 @@ def write(
         components = (narrow.narrow(components[0], dtype),)
     places = _places(operand, dtype, displacement)
     return tuple(Store(place, part.cast(place.dtype)) for place, part in zip(places, components))
+
+
+@functools.cache
+def copying(dtype: DType) -> Body:
+    """The body that copies operand 0 to operand 1."""
+    return Body(write(1, read(0, dtype), dtype))
 
 
 def rounded(value: Value, dtype: DType) -> Any:

@@ -324,6 +324,9 @@ class Module:
     def cpu(self) -> Self:
         return self.to("cpu")
 
+    def cuda(self, device: Any = None) -> Self:
+        return self._apply(lambda tensor: tensor.cuda(device))
+
     def half(self) -> Self:
         return self._cast_floats(dtypes.float16)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.backends import resolve_device
 from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, formats
+from nbgrad.core.devices import HOST
 from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.formats import contiguous_format, preserve_format
@@ -48,7 +49,7 @@ def contiguous(self: Tensor, memory_format: Any = contiguous_format) -> Tensor:
 @planned
 def _to(spec: Spec, dtype: Any, device: Any, copy: bool, format: Any) -> Launch:
     dtype = spec.dtype if dtype is None else dtypes.as_dtype(dtype)
-    where = spec.device if device is None else resolve_device(device)
+    where = device or spec.device
     staying = formats.spec_like(spec, dtype, None, format)
     fits = format in (None, preserve_format) or formats.shared_format([spec]) is format
     if where is not spec.device:
@@ -64,21 +65,21 @@ def to(
     self: Tensor,
     *args: Any,
     dtype: Any = None,
-    device: Device | str | None = None,
+    device: Device | str | int | None = None,
     non_blocking: bool = False,
     copy: bool = False,
     memory_format: Any = None,
 ) -> Tensor:
     """The tensor in another dtype, on another device, or like another tensor.
 
-    It is the tensor itself if nothing changes. Every copy is finished on return, which satisfies
-    either value of ``non_blocking``.
+    It is the tensor itself if nothing changes. On return the source may be changed and the result
+    read, which satisfies either value of ``non_blocking``.
     """
     flags: list[bool] = []
     for arg in args:
         if dtype is None and isinstance(arg, (DType, type)):
             dtype = arg
-        elif device is None and isinstance(arg, (str, Device)):
+        elif device is None and (isinstance(arg, (str, Device)) or type(arg) is int):
             device = arg
         elif dtype is None and device is None and isinstance(arg, AnyTensor):
             dtype, device = arg._spec.dtype, arg._spec.device
@@ -87,7 +88,8 @@ def to(
             copy = copy or flags[1:] == [True]
         elif arg is not None:
             raise TypeError(f"to() takes a device, a dtype or a tensor, but got {arg!r}")
-    return _to(self, dtype, device, copy, memory_format)
+    # Resolved before the lookup, as "cuda" can come to mean another GPU.
+    return _to(self, dtype, None if device is None else resolve_device(device), copy, memory_format)
 
 
 def cast(input: Tensor, dtype: DType | None) -> Tensor:
@@ -102,7 +104,18 @@ def caster(dtype: DType) -> Callable[..., Tensor]:
 
 
 def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
-    return _to(self, None, "cpu", False, memory_format)
+    return _to(self, None, HOST, False, memory_format)
+
+
+def cuda(
+    self: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None
+) -> Tensor:
+    """The tensor on a GPU: by default the one that it is on, or else the current one."""
+    own = self._spec.device
+    where = resolve_device((own if own.type == "cuda" else "cuda") if device is None else device)
+    if where.type != "cuda":
+        raise RuntimeError(f"Invalid device, must be cuda device, but got {where}")
+    return _to(self, None, where, False, memory_format)
 
 
 def type_as(self: Tensor, other: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from nbgrad.graph.families.maps import convert
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.graph.plans import refuse_sparse
-from nbgrad.ops import host
+from nbgrad.ops import cuda_arrays, host
 from nbgrad.ops.scalars import as_fill_value, as_number, as_real
 from nbgrad.primitives import generated
 
@@ -59,14 +59,16 @@ def finish(
     if layout is not None and layout is not formats.strided:
         raise NotImplementedError(f"a factory cannot make the layout {layout!r}: use to_sparse()")
     if pin_memory:
-        raise RuntimeError("pin_memory=True needs an accelerator, and there is none")
+        raise RuntimeError("pin_memory=True is not supported: copies to a GPU work without it")
     if out is not None:
         check_tensor(out, "factory", "out")
         default_dtype, default_device = out._spec.dtype, out._spec.device
     dtype = default_dtype if dtype is None else dtypes.as_dtype(dtype)
     device = default_device if device is None else device
     if isinstance(shape, Spec):
-        spec = formats.spec_like(shape, dtype, device and resolve_device(device), memory_format)
+        spec = formats.spec_like(
+            shape, dtype, None if device is None else resolve_device(device), memory_format
+        )
     else:
         strides = None if memory_format is None else formats.strides_in_format(shape, memory_format)
         spec = spec_of(shape, strides, dtype or dtypes.get_default_dtype(), resolve_device(device))
@@ -183,6 +185,11 @@ def _destination(device: Any) -> Any:
     return resolve_device(device) if has_default else device
 
 
+def _shared_if_on_gpu(data: Any) -> Any:
+    is_foreign = not isinstance(data, AnyTensor) and hasattr(data, "__cuda_array_interface__")
+    return cuda_arrays.from_interface(data) if is_foreign else data
+
+
 def tensor(
     data: Any,
     *,
@@ -198,6 +205,7 @@ def tensor(
             [3.0000, 4.5000]])
     """
     dtype = None if dtype is None else dtypes.as_dtype(dtype)
+    data = _shared_if_on_gpu(data)
     if isinstance(data, AnyTensor):
         made = data.detach().to(_destination(device), dtype, copy=True)
     else:
@@ -209,7 +217,8 @@ def new_tensor(
     self: Tensor, data: Any, *, dtype: Any = None, device: Any = None, **options: Any
 ) -> Tensor:
     """`tensor`, with this tensor's dtype and device."""
-    return tensor(data, dtype=dtype or self.dtype, device=device or self.device, **options)
+    device = self.device if device is None else device
+    return tensor(data, dtype=dtype or self.dtype, device=device, **options)
 
 
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
@@ -219,6 +228,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
             data = host.from_numpy(data)
         except ValueError:  # a layout that cannot be shared, but can be copied
             data = host.from_data(data, None)
+    data = _shared_if_on_gpu(data)
     if isinstance(data, AnyTensor):
         return data.to(_destination(device), dtype)
     return tensor(data, dtype=dtype, device=device)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbgrad.backends import resolve_device
+from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import uint8
 from nbgrad.graph.base import check_tensor
 from nbgrad.ops.host import from_numpy, host_values
@@ -76,17 +77,45 @@ class Generator:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(Generator, "_lock", threading.RLock()))
 
-default_generator = Generator()
-default_generator.seed()
 
-manual_seed = default_generator.manual_seed
-seed = default_generator.seed
+class _GpuGenerators(dict[int, Generator]):
+    """Each GPU's default generator, by index, made when first needed."""
+
+    seed = 0
+
+    def __missing__(self, index: int) -> Generator:
+        generator = Generator().manual_seed(self.seed)
+        generator.device = Device("cuda", index)  # not resolved, as seeding needs no GPU
+        return self.setdefault(index, generator)
+
+    def manual_seed(self, seed: int) -> None:
+        self.seed = Generator().manual_seed(seed).initial_seed()
+        self.clear()
+
+
+default_generator, gpu_generators = Generator(), _GpuGenerators()
 initial_seed = default_generator.initial_seed
 get_rng_state = default_generator.get_state
 set_rng_state = default_generator.set_state
 
 
-def next_stream(generator: Generator | None) -> tuple[int, int]:
-    if generator is not None and not isinstance(generator, Generator):
+def manual_seed(seed: int) -> Generator:
+    """Seed the default generator, and that of every GPU."""
+    gpu_generators.manual_seed(seed)
+    return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """`manual_seed` with a seed from the operating system, which is returned."""
+    return manual_seed(default_generator.seed()).initial_seed()
+
+
+seed()
+
+
+def next_stream(generator: Generator | None, where: Device) -> tuple[int, int]:
+    if generator is None:
+        generator = gpu_generators[where.index or 0] if where.type == "cuda" else default_generator
+    elif not isinstance(generator, Generator):
         raise TypeError(f"generator must be a Generator, not {type(generator).__name__}")
-    return (generator or default_generator)._draw()
+    return generator._draw()

@@ -13,7 +13,7 @@ from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import FROM_NUMPY, OF_NUMBER, bfloat16, float32
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import promote_types
-from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, SPARSE, ZERO, spec_of
+from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, SPARSE, ZERO, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, alias, check_tensor, make
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.modes import mode
@@ -26,14 +26,25 @@ if TYPE_CHECKING:
 NDArray = np.ndarray[Any, Any]
 
 
-def _dtype_of(array: Any) -> DType:
-    dtype = FROM_NUMPY.get(array.dtype.newbyteorder("="))
+def dtype_of(given: np.dtype[Any]) -> DType:
+    dtype = FROM_NUMPY.get(given.newbyteorder("="))
     if dtype is None:
         known = ", ".join(each.name for each in FROM_NUMPY.values())
         raise TypeError(
-            f"can't convert np.ndarray of type {array.dtype}. The supported types are: {known}"
+            f"can't convert np.ndarray of type {given}. The supported types are: {known}"
         )
     return dtype
+
+
+def element_strides(shape: layout.Shape, in_bytes: Sequence[int], size: int) -> layout.Strides:
+    if any(
+        n > 1 and (stride < 0 or stride % size) for n, stride in zip(shape, in_bytes, strict=True)
+    ):
+        raise ValueError(
+            f"the array's strides {in_bytes} are negative or not a multiple of its item size, "
+            f"{size}, so a tensor cannot share its memory. Copy it first, as tensor() does NumPy's."
+        )
+    return tuple(abs(stride) // size for stride in in_bytes)
 
 
 def from_numpy(array: NDArray, /) -> Tensor:
@@ -41,7 +52,7 @@ def from_numpy(array: NDArray, /) -> Tensor:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
     array = np.asarray(array)
-    dtype = FROM_NUMPY.get(array.dtype) or _dtype_of(array)
+    dtype = FROM_NUMPY.get(array.dtype) or dtype_of(array.dtype)
     if not array.dtype.isnative:
         raise ValueError(
             f"the array's byte order ({array.dtype.str}) is not this machine's: use "
@@ -52,12 +63,7 @@ def from_numpy(array: NDArray, /) -> Tensor:
     if array.flags.c_contiguous:
         storage = array.reshape(-1)
     else:
-        if any(n > 1 and (stride < 0 or stride % size) for n, stride in zip(shape, array.strides)):
-            raise ValueError(
-                f"the array's strides {array.strides} are negative or not a multiple of its item "
-                f"size, {size}: use tensor(), which copies"
-            )
-        strides = tuple(abs(stride) // size for stride in array.strides)
+        strides = element_strides(shape, array.strides, size)
         storage = np.lib.stride_tricks.as_strided(array, (layout.span(shape, strides),), (size,))
     return make(
         spec_of(shape, strides, dtype, HOST, 0 if array.flags.writeable else READONLY), storage
@@ -74,20 +80,22 @@ def _shared_array(tensor: Tensor) -> NDArray:
         )
     if spec.flags & SPARSE:
         refuse_sparse("reading the elements")
-    memory = backend_of(spec.device).download(tensor._storage)
+    offset = tensor._offset if spec.numel else 0
+    memory = backend_of(spec.device).fetch(tensor._storage, offset, spec.span, spec.dtype)
     if not spec.numel:
         return np.empty(spec.shape, spec.dtype.numpy)
     strides = [
         stride * size if n > 1 else min(stride * size, 2**62)
         for n, stride in zip(spec.shape, spec.strides)
     ]
-    return np.ndarray(spec.shape, spec.dtype.numpy, memory, tensor._offset * size, strides)
+    return np.ndarray(spec.shape, spec.dtype.numpy, memory, 0, strides)
 
 
 def host_values(tensor: Tensor) -> NDArray:
     """The values of any tensor, copied only if they must be. bfloat16 comes as float32."""
     spec = tensor._spec
-    if spec.flags & (CONJ | NEG | ZERO) or spec.dtype is bfloat16:
+    has_costly_gaps = spec.span > spec.numel and not backend_of(spec.device).shares_host_memory
+    if spec.flags & (CONJ | NEG | ZERO) or spec.dtype is bfloat16 or has_costly_gaps:
         dtype = float32 if spec.dtype is bfloat16 else spec.dtype
         tensor = convert(alias(tensor, spec.untracked), spec.fresh(dtype))
     return _shared_array(tensor)
@@ -104,6 +112,12 @@ def numpy(self: Tensor, *, force: bool = False) -> NDArray:
         raise TypeError(
             f"can't convert {spec.device} device type tensor to numpy: use .cpu() first"
         )
+    check_shareable(spec, "call numpy()", ".numpy()")
+    return _shared_array(self)
+
+
+def check_shareable(spec: Spec, action: str, call: str) -> None:
+    """Raise if another library would misread the memory, or a gradient would be lost."""
     for blocked, what, remedy in (
         (spec.flags & GRAD and mode.grad_enabled, "requires grad", "detach()"),
         (spec.flags & CONJ, "has conjugate bit set", "resolve_conj()"),
@@ -112,9 +126,8 @@ def numpy(self: Tensor, *, force: bool = False) -> NDArray:
     ):
         if blocked:
             raise RuntimeError(
-                f"Can't call numpy() on Tensor that {what}. Use tensor.{remedy}.numpy() instead."
+                f"Can't {action} on Tensor that {what}. Use tensor.{remedy}{call} instead."
             )
-    return _shared_array(self)
 
 
 def item(self: Tensor) -> Any:
@@ -137,9 +150,13 @@ def data_ptr(self: Tensor) -> int:
     """The address of the first element; 0 for a tensor with no memory."""
     if self._spec.flags & SPARSE:
         refuse_sparse("data_ptr()")
-    if not isinstance(self._storage, np.ndarray) or not self._spec.numel:
-        return 0
-    return int(self._storage.ctypes.data) + self._offset * self._spec.dtype.itemsize
+    storage = self._storage
+    start = (
+        storage.ctypes.data if isinstance(storage, np.ndarray) else getattr(storage, "address", 0)
+    )
+    return (
+        int(start) + self._offset * self._spec.dtype.itemsize if start and self._spec.numel else 0
+    )
 
 
 def _unpacked(data: Any, found: set[DType], depth: int) -> Any:
@@ -149,7 +166,7 @@ def _unpacked(data: Any, found: set[DType], depth: int) -> Any:
         values = host_values(data)
         return values.reshape(()) if depth and values.size == 1 else values  # as PyTorch reads it
     if isinstance(data, (np.ndarray, np.generic)):
-        found.add(_dtype_of(data))
+        found.add(dtype_of(data.dtype))
         return data
     if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):
         if depth >= layout.MAX_REDUCED_DIMS:

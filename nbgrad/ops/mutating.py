@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 
 def copy_(self: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
-    """Overwrite with ``src``, broadcast and cast. The copy is finished on return in any case."""
+    """Overwrite with ``src``, broadcast and cast. ``non_blocking`` is as for `to`."""
     if isinstance(src, AnyTensor):
         spec, where = src._spec, self._spec.device
         if spec.device is not where and (spec.ndim or spec.device is not HOST):

@@ -45,7 +45,7 @@ def _draw(
         varying += [level] if level.randomness == "different" else []
     for level in reversed(varying):
         spec = stacked(spec, level.size)
-    sample = distribution.primitive.call((*next_stream(generator), *parameters), spec)
+    sample = distribution.primitive.call((*next_stream(generator, spec.device), *parameters), spec)
     for level in varying:
         sample = batching.wrap(level, sample)
     return sample

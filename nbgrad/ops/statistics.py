@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.graph.base import check_tensor
-from nbgrad.graph.families.reductions import reduced_dims
+from nbgrad.graph.families.reductions import reduced_dims, total_dtype
 from nbgrad.graph.out import deliver
 from nbgrad.ops.conversion import cast
 from nbgrad.ops.scalars import as_real
@@ -55,8 +55,8 @@ def _variance(
     correction = (
         unbiased in (None, True) if correction is None else as_real(correction, "correction")
     )
-    # In double precision, as in PyTorch: single loses a small spread about a large mean.
-    centre = x.mean(dim, True, dtype=dtypes.complex128 if x.dtype.is_complex else dtypes.float64)
+    wide = total_dtype(x._spec)
+    centre = x.mean(dim, True, dtype=wide)
     count = x._spec.numel // centre._spec.numel if centre._spec.numel else 1 + correction
     if count <= correction:
         warnings.warn(
@@ -64,7 +64,10 @@ def _variance(
             f"of {correction:g}",
             stacklevel=3,
         )
-    return _squared_magnitude(x - centre).sum(dim, keepdim) / float(max(count - correction, 0))
+    deviations = x - centre
+    if wide.to_real() is dtypes.float32:  # the mean's own rounding would swamp a small spread
+        deviations = deviations - deviations.mean(dim, True)
+    return _squared_magnitude(deviations).sum(dim, keepdim) / float(max(count - correction, 0))
 
 
 def var(

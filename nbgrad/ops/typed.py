@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from nbgrad.core import dtypes
-from nbgrad.core.devices import HOST
 from nbgrad.core.layout import Size
 from nbgrad.graph.base import AnyTensor
 from nbgrad.ops import creation
@@ -36,32 +35,31 @@ def construct(dtype: dtypes.dtype, args: tuple[Any, ...], device: Any = None) ->
 
 
 class TensorType:
-    """Makes CPU tensors of one dtype, and recognises them in ``isinstance``."""
+    """Makes tensors of one dtype and type of device, and recognises them in ``isinstance``."""
 
-    def __init__(self, dtype: dtypes.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: dtypes.dtype, device_type: str = "cpu") -> None:
+        self.dtype, self.device_type = dtype, device_type
 
     def __call__(self, *args: Any) -> Any:
-        return construct(self.dtype, args, HOST).to(self.dtype)
+        return construct(self.dtype, args, self.device_type).to(self.dtype)
 
     def __instancecheck__(self, value: object) -> bool:
-        return isinstance(value, AnyTensor) and (value._spec.dtype, value._spec.device) == (
-            self.dtype,
-            HOST,
-        )
+        return isinstance(value, AnyTensor) and type_(value) == repr(self)
 
     def __repr__(self) -> str:
-        return f"torch.{_PREFIXES[self.dtype]}Tensor"
+        place = "" if self.device_type == "cpu" else f"{self.device_type}."
+        return f"torch.{place}{_PREFIXES[self.dtype]}Tensor"
 
 
 def type_(self: Any, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The name of the tensor's type, or with a dtype or such a name, the tensor converted."""
     if dtype is None:
-        place = "" if self.device is HOST else f"{self.device.type}."
-        return f"torch.{place}{_PREFIXES[self.dtype]}Tensor"
+        return repr(TensorType(self.dtype, self.device.type))
     if isinstance(dtype, (str, TensorType)):
-        named = {repr(TensorType(each)): each for each in _PREFIXES}
-        if str(dtype) not in named:
+        known = (TensorType(each, on) for each in _PREFIXES for on in ("cpu", "cuda"))
+        named = next((each for each in known if repr(each) == str(dtype)), None)
+        if named is None:
             raise ValueError(f"invalid type: {dtype!r}")
-        return self.to(HOST, named[str(dtype)], non_blocking)
+        stays = named.device_type == self.device.type
+        return self.to(None if stays else named.device_type, named.dtype, non_blocking)
     return self.to(dtype=dtype, non_blocking=non_blocking)

@@ -45,10 +45,21 @@ class Transfer(Instance):
     def launch(self) -> Launch:
         source, result = self.keys[0], self.result
         origin, destination = backend_of(source.device), backend_of(result.device)
-        packed = copier(source, source.fresh())
-        return lambda x: make(
-            result, destination.upload(origin.download(packed(x)._storage), result.device)
+        is_shared = origin.shares_host_memory and destination.shares_host_memory
+        pack = (
+            copier(source, source.fresh())
+            if is_shared or source.flags or not source.dense
+            else None
         )
+
+        def move(x: Tensor) -> Tensor:
+            x = pack(x) if pack else x
+            values = origin.fetch(
+                x._storage, x._offset if result.span else 0, result.span, result.dtype
+            )
+            return make(result, destination.upload(values, result.device))
+
+        return move
 
     def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
         return g.to(self.keys[0].device)

@@ -73,7 +73,7 @@ class Gather(Instance):
 class Scatter(Instance):
     """The operands are a table, the values, then the indices.
 
-    Without ``combine``, the last wins.
+    Without ``combine``, one of the writes to a place stays: on the CPU, the last.
     """
 
     def __init__(self, keys: tuple[Any, ...], style: Style, dims: tuple[int, ...], combine: Any):
@@ -106,7 +106,7 @@ class Scatter(Instance):
         _, values, *indices = self.keys
         at = Addressing(target, indices, self.style, self.dims)
         body = trace_scatter(Source.of(target), Source.of(values), self.combine, *at.index_types)
-        call = Call(1 + len(self.keys), None, at.report, on_overlap)
+        call = Call(1 + len(self.keys), None, at.report, on_overlap, target.device)
         return backend_of(target.device).compile(
             Loop(body, at.shape, at.operands(0, values, 2, 3)), call
         )
@@ -156,13 +156,12 @@ class Scatter(Instance):
 
 
 def _trace_true_positions() -> Body:
-    # Every position is written to the next free slot, and only a true one moves the slot on.
-    found = loops.read(0, bool_).cast(int64)
-    slot, spare = loops.accumulated(int64) - found, loops.read_position(3)
-    stores = loops.write(
-        1, loops.read_position(2), int64, displacement=select(slot < spare, slot, spare)
-    )
-    return Body(stores, loops.fold(found, 0, operator.add, regroupable=False))
+    # A true position goes to the next free slot, and a false one to the spare.
+    found = loops.read(0, bool_)
+    count, spare = loops.accumulated(int64), loops.read_position(3)
+    slot = select(found & (count <= spare), count - 1, spare)
+    stores = loops.write(1, loops.read_position(2), int64, displacement=slot)
+    return Body(stores, loops.fold(found.cast(int64), 0, operator.add, regroupable=False))
 
 
 _TRUE_POSITIONS = _trace_true_positions()

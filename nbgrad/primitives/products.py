@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbgrad.backends import backend_of
 from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.dtypes import bool_
+from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import common_device
 from nbgrad.core.spec import CONJ, NEG, ZERO, Spec, spec_of
 from nbgrad.graph.base import zero_tensor
@@ -79,7 +81,7 @@ class Matmul(Instance):
         result = self.result
         if result.flags & ZERO:
             return lambda left, right: zero_tensor(result)
-        wide = result.dtype.computed_as
+        wide = _multiplied_as(result)
         usable = [
             key if _is_usable(key) else spec_of(key.shape, None, wide, key.device)
             for key in self.keys
@@ -155,9 +157,15 @@ class Matmul(Instance):
         return (left @ right).view(level.size, *self.result.shape)
 
 
+def _multiplied_as(spec: Spec) -> DType:
+    return (
+        spec.dtype if backend_of(spec.device).multiplies_narrow_floats else spec.dtype.computed_as
+    )
+
+
 def _is_usable(spec: Spec) -> bool:
     """Whether product kernels can read it as it is. Complex ones are BLAS's, which is fussier."""
-    if spec.flags & (CONJ | NEG) or spec.dtype.computed_as is not spec.dtype:
+    if spec.flags & (CONJ | NEG) or _multiplied_as(spec) is not spec.dtype:
         return False
     return not spec.dtype.is_complex or spec.contiguous or (spec.dense and 1 in spec.strides[-2:])
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.backends import Backend, backend_of
+from nbgrad.backends import backend_of
 from nbgrad.backends.base import Launch
-from nbgrad.core.dtypes import int64
-from nbgrad.core.spec import Spec, spec_of
+from nbgrad.core.dtypes import finfo, int64
+from nbgrad.core.spec import spec_of
 from nbgrad.graph.base import make
 from nbgrad.graph.batching import BatchLevel
 from nbgrad.graph.dispatch import Primitive
@@ -19,11 +19,6 @@ from nbgrad.graph.modes import differentiating
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
-
-
-def _on_packed(source: Spec, result: Spec, run: Callable[[Backend, Any], Any]) -> Launch:
-    pack, backend = copier(source, source.form), backend_of(source.device)
-    return lambda x: make(result, run(backend, pack(x)._storage))
 
 
 class _OverLastDims(Instance):
@@ -41,7 +36,25 @@ class ArgsortRows(_OverLastDims):
 
     def launch(self) -> Launch:
         shape = math.prod(self.result.shape[:-1]), self.result.shape[-1]
-        return _on_packed(self.keys[0], self.result, lambda on, rows: on.argsort_rows(rows, *shape))
+        pack, backend = copier(self.keys[0], self.keys[0].form), backend_of(self.result.device)
+        return lambda x: make(self.result, backend.argsort_rows(pack(x)._storage, *shape))
+
+
+def _orthonormalised(x: Tensor) -> Tensor:
+    """The Newton-Schulz iteration, which takes every singular value in (0, 1] to 1.
+
+    Small ones grow by half at each step, so it takes as many as bring rounding errors up to 1.
+    """
+    if not x.numel():
+        return x
+    if x.shape[-2] < x.shape[-1]:
+        return _orthonormalised(x.mT).mT
+    limits = finfo(x.dtype)
+    x = x / x.abs().amax((-2, -1), True).clamp_min(limits.tiny)
+    x = x / _inner_product(x, x).sqrt().clamp_min(limits.tiny)[..., None, None]
+    for _ in range(6 + math.ceil(-math.log(limits.eps, 1.5))):
+        x = 1.5 * x - 0.5 * (x @ (x.mH @ x))
+    return x
 
 
 class PolarFactor(_OverLastDims):
@@ -53,8 +66,19 @@ class PolarFactor(_OverLastDims):
         self.keys, self.result = keys, keys[0].form
 
     def launch(self) -> Launch:
-        shape = self.result.shape
-        return _on_packed(self.keys[0], self.result, lambda on, x: on.polar_factors(x, shape))
+        result = self.result
+        pack, backend = copier(self.keys[0], result), backend_of(result.device)
+
+        def factor(given: Tensor) -> Tensor:
+            x = pack(given)
+            if not x.is_meta and not x.isfinite().all():
+                raise RuntimeError(
+                    "the singular values of a matrix with NaN or infinity are undefined"
+                )
+            found = backend.polar_factors(x._storage, result.shape)
+            return _orthonormalised(x).contiguous() if found is None else make(result, found)
+
+        return factor
 
     def pull(self, *arguments: Any) -> Tensor:
         raise NotImplementedError("the second derivative of the nuclear norm is not implemented")

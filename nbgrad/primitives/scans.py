@@ -7,15 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import dtypes
-from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.graph.batching import batched_like
 from nbgrad.graph.dispatch import Primitive
-from nbgrad.graph.families.reductions import Scan, term_in, widened
+from nbgrad.graph.families.reductions import Scan, widened
 from nbgrad.graph.instance import OUT
 from nbgrad.kernels.expr import Expr
 from nbgrad.kernels.loop import Fold, fold
-from nbgrad.kernels.values import cast
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -34,12 +32,6 @@ def products_before(x: Tensor) -> Tensor:
     return _shifted(x, -1, 1).cumprod(-1)
 
 
-def _scanned_term(value: Any, dtype: DType) -> Any:
-    """A running total is kept in double precision, as PyTorch keeps it."""
-    wide = {FLOATING: dtypes.float64, dtypes.COMPLEX: dtypes.complex128}.get(dtype.kind, dtype)
-    return cast(term_in(value, dtype), wide)
-
-
 class Cumsum(Scan):
     name = "Cumsum"
     result_dtype = staticmethod(widened)
@@ -49,7 +41,7 @@ class Cumsum(Scan):
         # With no spare precision to absorb it, regrouping could make sums of positive terms dip.
         has_spare_precision = dtype.to_real() is not dtypes.float64
         # -0.0 is the true identity. With 0.0, LLVM picks a shuffle that stalls AMD's processors.
-        return fold(_scanned_term(values[0], dtype), -0.0, operator.add, has_spare_precision)
+        return fold(values[0], -0.0, operator.add, has_spare_precision)
 
     def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
         return g.flip(self.dim).cumsum(self.dim).flip(self.dim)
@@ -64,7 +56,7 @@ class Cumprod(Scan):
 
     @staticmethod
     def fold(values: list[Any], position: Expr, dtype: DType) -> Fold:
-        return fold(_scanned_term(values[0], dtype), 1, operator.mul, regroupable=False)
+        return fold(values[0], 1, operator.mul, regroupable=False)
 
     def saves(self, index: int) -> Sequence[int]:
         return (0, OUT)

@@ -7,13 +7,11 @@ import os
 import threading
 from typing import Any
 
-import numpy as np
-
 from nbgrad.backends.base import Launch
-from nbgrad.backends.cpu.launch import capsule_pointer
+from nbgrad.backends.gemm import BlasForm, one_and_zero
+from nbgrad.backends.launch import capsule_pointer
 from nbgrad.core.dtypes import dtype as DType
 
-LARGEST_INT = 2**31 - 1
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 
 
@@ -33,26 +31,11 @@ def controllers() -> list[Any]:
     return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def matrix_form(
-    rows: int, columns: int, row_stride: int, column_stride: int
-) -> tuple[str, int] | None:
-    """A row-major operand as BLAS's transposition letter and leading dimension, if it has them."""
-    if column_stride == 1 and columns <= row_stride <= LARGEST_INT:
-        return "N", row_stride
-    if row_stride == 1 and rows <= column_stride <= LARGEST_INT:
-        return "T", column_stride
-    return None
-
-
-def parameters(
-    dtype: DType, depth: int, left: tuple[str, int], right: tuple[str, int], result_pitch: int
-) -> list[int]:
+def parameters(dtype: DType, depth: int, form: BlasForm) -> list[int]:
     """The words that the `gemm` kernel reads: the function, then its constant arguments."""
     function = capsule_pointer(_functions()[_PREFIXES[dtype.name] + "gemm"])
-    one = np.zeros(16 // dtype.itemsize, dtype.numpy)
-    one[0] = 1
-    letters = ord(right[0]), ord(left[0])
-    return [function, *letters, depth, right[1], left[1], result_pitch, *one.view(np.int64), 0, 0]
+    letters = [ord("T" if each else "N") for each in form.transposed]
+    return [function, *letters, depth, *form.pitches, *one_and_zero(dtype)]
 
 
 class _SingleThreaded:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from nbgrad.backends import launch
 from nbgrad.backends.base import Call, Launch, Product
-from nbgrad.backends.cpu import blas, launch
+from nbgrad.backends.cpu import blas
+from nbgrad.backends.cpu.memory import HOST_MEMORY
+from nbgrad.backends.gemm import blas_form
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.kernels.cpu import jit, target
-from nbgrad.kernels.cpu.grid import Axis, even_tile, make_grid, wanted_tiles
+from nbgrad.kernels.cpu.grid import Axis, Stage, even_tile, make_grid, wanted_tiles
 
 # In multiplications per matrix. docs/performance.md has the measurements.
 BLAS_FROM = 1 << (34 if target.VECTOR_BYTES == 64 else 27)
@@ -44,7 +47,7 @@ def _bind(
     grid = make_grid(
         kernel, axes, 0, 1, nanoseconds, independent=independent, parameters=parameters
     )
-    return launch.bind(grid, operands, call, used=range(3), written=[2])
+    return launch.bind(Stage(grid, operands, range(3), [2]), call, HOST_MEMORY)
 
 
 def _with_own_kernel(product: Product, call: Call) -> Launch:
@@ -85,10 +88,8 @@ def _with_own_kernel(product: Product, call: Call) -> Launch:
 
 def _with_blas(product: Product, call: Call) -> Launch | None:
     *_, rows, columns, depth = product.shape
-    left = blas.matrix_form(rows, depth, product.left.strides[-3], product.left.strides[-1])
-    right = blas.matrix_form(depth, columns, product.right.strides[-1], product.right.strides[-2])
-    pitch = product.result.strides[-3]
-    if left is None or right is None or max(rows, columns, depth, pitch) > blas.LARGEST_INT:
+    form = blas_form(product)
+    if form is None:
         return None
 
     def define() -> Any:
@@ -104,7 +105,7 @@ def _with_blas(product: Product, call: Call) -> Launch | None:
             even_tile(columns, columns / BLAS_TILE, 16),
         )
     dtype = product.result.dtype
-    parameters = blas.parameters(dtype, depth, left, right, pitch)
+    parameters = blas.parameters(dtype, depth, form)
     nanoseconds = _nanoseconds(product, columns * (1 + dtype.is_complex))
     kernel = jit.address("gemm", define)
     return blas.on_our_pool(_bind(product, call, kernel, tile, nanoseconds, parameters, shared))

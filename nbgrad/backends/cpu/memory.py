@@ -14,6 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from nbgrad.backends.launch import Memory
+from nbgrad.backends.pool import Pool, size_class
+
 POOLED_FROM = 32 << 10  # bytes
 IDLE_LIMIT = 1 << 30  # the most bytes that wait for reuse
 _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
@@ -25,63 +28,6 @@ class _Loan(weakref.ref[Flat]):
     __slots__ = ("block", "size")
     block: Any
     size: int
-
-
-class _Pool:
-    """Idle blocks are dropped where keeping them would raise the peak by more than a quarter.
-
-    `give_back` runs wherever an array dies, even inside `lend`, so nothing here takes a lock: each
-    block moves by one atomic list operation.
-    """
-
-    def __init__(self) -> None:
-        self.idle: dict[int, list[Any]] = {}  # by size, the longest unused size first
-        self.loans: dict[int, _Loan] = {}
-        self.idle_bytes = self.lent_bytes = self.peak_bytes = 0
-
-    def lend(self, length: int, dtype: np.dtype[Any], size: int) -> Flat:
-        try:
-            block = self.idle[size].pop()
-            self.idle_bytes -= size
-        except LookupError:
-            block = self._grow(size)
-        array = np.ndarray(length, dtype, block)
-        loan = _Loan(array, self.give_back)
-        loan.block, loan.size = block, size
-        self.loans[id(loan)] = loan
-        self.lent_bytes += size
-        return array
-
-    def give_back(self, loan: _Loan) -> None:
-        size = loan.size
-        del self.loans[id(loan)]
-        self.lent_bytes -= size
-        if size <= IDLE_LIMIT:
-            if self.idle_bytes + size > IDLE_LIMIT:  # make room, or stale sizes would fill the pool
-                self.release(keep=IDLE_LIMIT - size)
-            self.idle_bytes += size
-            self.idle.setdefault(size, []).append(loan.block)
-
-    def _grow(self, size: int) -> Any:
-        needed = self.lent_bytes + size
-        self.release(keep=max(self.peak_bytes, needed) * 5 // 4 + (16 << 20) - needed)
-        try:
-            block = _map(size)
-        except MemoryError:
-            self.release(keep=0)
-            block = _map(size)
-        self.peak_bytes = max(self.peak_bytes, needed)
-        self.idle[size] = self.idle.pop(size, [])
-        return block
-
-    def release(self, keep: int) -> None:
-        for size, blocks in self.idle.copy().items():
-            while self.idle_bytes > keep:
-                try:
-                    blocks.pop()
-                except IndexError:
-                    break
-                self.idle_bytes -= size
 
 
 def _map(size: int) -> Any:
@@ -96,22 +42,28 @@ def _map(size: int) -> Any:
     return (ctypes.c_char * size).from_buffer(whole.data, start)
 
 
-_pool = _Pool()
-
-
-def _size_class(nbytes: int) -> int:
-    """Round up to one of eight sizes per doubling."""
-    grain = 1 << (nbytes.bit_length() - 4)
-    return -(-nbytes // grain) * grain
+_pool = Pool(_map, IDLE_LIMIT)
+_loans: dict[int, _Loan] = {}
 
 
 def _lend(length: int, dtype: np.dtype[Any], size: int) -> Flat:
     try:
-        return _pool.lend(length, dtype, size)
+        block = _pool.take(size)
     except (MemoryError, ValueError, OverflowError):
         raise RuntimeError(
             f"can't allocate memory: you tried to allocate {length * dtype.itemsize} bytes"
         ) from None
+    array = np.ndarray(length, dtype, block)
+    loan = _Loan(array, _give_back)
+    loan.block, loan.size = block, size
+    _loans[id(loan)] = loan
+    return array
+
+
+def _give_back(loan: _Loan, loans: dict[int, _Loan] = _loans, pool: Pool = _pool) -> None:
+    """The defaults outlive the module's globals when the interpreter shuts down."""
+    del loans[id(loan)]
+    pool.give_back(loan.block, loan.size)
 
 
 def allocator(length: int, dtype: np.dtype[Any]) -> Callable[[], Flat] | None:
@@ -119,7 +71,7 @@ def allocator(length: int, dtype: np.dtype[Any]) -> Callable[[], Flat] | None:
     nbytes = length * dtype.itemsize
     if nbytes < POOLED_FROM:
         return None
-    return functools.partial(_lend, length, dtype, _size_class(nbytes))
+    return functools.partial(_lend, length, dtype, size_class(nbytes))
 
 
 def allocate(length: int, dtype: np.dtype[Any]) -> Flat:
@@ -127,5 +79,8 @@ def allocate(length: int, dtype: np.dtype[Any]) -> Flat:
     return (
         np.empty(length, dtype)
         if nbytes < POOLED_FROM
-        else _lend(length, dtype, _size_class(nbytes))
+        else _lend(length, dtype, size_class(nbytes))
     )
+
+
+HOST_MEMORY = Memory(np.ndarray, allocator)

@@ -68,7 +68,7 @@ class Map(Instance):
         )
         return spec_of(shape, strides, dtype, common_device(specs, host_scalars=True))
 
-    def _trace(self, result: Spec) -> tuple[Body, bool, bool]:
+    def _trace(self, result: Spec) -> tuple[Body, bool]:
         return trace(self.definition, self.sources, self.common, Source.of(result))
 
     def _loop(self, result: Spec, first: int, argument: int) -> Loop:
@@ -91,12 +91,12 @@ class Map(Instance):
         return compile_loop(self._loop(result, 0, RESULT), len(self.keys), result, self._fail)
 
     def launch_into(self, target: Spec, on_overlap: Launch) -> Launch | None:
-        if self._trace(target)[2] or (
+        if self._trace(target)[0].can_fail or (
             self.result.dtype is not target.dtype
             and self.result.dtype.computed_as is not self.result.dtype
         ):
             return None  # a failure must leave the target alone, and a rounding must not be skipped
-        call = Call(1 + len(self.keys), None, on_overlap=on_overlap)
+        call = Call(1 + len(self.keys), None, on_overlap=on_overlap, device=target.device)
         return backend_of(target.device).compile(self._loop(target, 1, 0), call)
 
     def is_differentiable(self, index: int) -> bool:
@@ -230,7 +230,7 @@ def copy_into(source: Spec, target: Spec, *, adding: bool = False) -> Launch:
         loop = Map((target, source), target, definition=_ADD)._loop(target, 0, 0)
     else:
         loop = Map((source,), target, definition=_COPY)._loop(target, 1, 0)
-    return backend_of(target.device).compile(loop, Call(2, None))
+    return backend_of(target.device).compile(loop, Call(2, None, device=target.device))
 
 
 def copier(source: Spec, result: Spec) -> Launch:

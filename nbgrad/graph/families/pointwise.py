@@ -17,7 +17,6 @@ from nbgrad.core.promotion import common_dtype
 from nbgrad.core.spec import CONJ, NEG, ZERO, Key, Spec
 from nbgrad.graph.instance import OUT
 from nbgrad.kernels import loop as loops
-from nbgrad.kernels.expr import walk
 from nbgrad.kernels.loop import Body
 from nbgrad.kernels.values import Zero, cast
 
@@ -119,14 +118,13 @@ def _operand_value(
 @functools.lru_cache(maxsize=4096)
 def trace(
     definition: Pointwise, sources: tuple[Source, ...], common: DType, result: Source
-) -> tuple[Body, bool, bool]:
-    """The body, whether its value is a symbolic zero, and whether it can fail."""
+) -> tuple[Body, bool]:
+    """The body, and whether its value is a symbolic zero."""
     count = len(sources)
     values = [_operand_value(definition, i, source, i, common) for i, source in enumerate(sources)]
     keywords = {"position": loops.read_position(count + 1), "dtype": result.dtype}
     value = definition.body(*values, **{name: keywords[name] for name in definition.keywords})
-    body = Body(loops.write(count, value, result.dtype, result.flags))
-    return body, isinstance(value, Zero), any(n.op == "require" for n in walk(body.roots()))
+    return Body(loops.write(count, value, result.dtype, result.flags)), isinstance(value, Zero)
 
 
 def adjoint(rule: Rule, g: Any, arguments: Sequence[Any], is_complex: bool) -> Any:

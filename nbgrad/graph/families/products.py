@@ -67,7 +67,8 @@ def contraction(
     def build(shape: Shape, operands: Sequence[Operand], result: Spec) -> Launch | None:
         _, rows, columns, depth = _classify(shape, operands)
         if rows and columns and depth and 0 not in shape:
-            product, call = _as_matrices(shape, operands), Call(argument_count, make(result, None))
+            product = _as_matrices(shape, operands)
+            call = Call(argument_count, make(result, None), device=result.device)
             launch = product and backend_of(result.device).compile_product(product, call)
             if launch or not at_any_speed:
                 return launch

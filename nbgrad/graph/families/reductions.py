@@ -6,6 +6,7 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
+from nbgrad.backends import backend_of
 from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import dtype as DType
@@ -16,6 +17,7 @@ from nbgrad.graph.instance import Instance, compile_loop, operand_over
 from nbgrad.kernels import loop as loops
 from nbgrad.kernels.expr import Expr
 from nbgrad.kernels.loop import RESULT, TENSOR, Body, Loop, Operand
+from nbgrad.kernels.values import cast
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -58,7 +60,8 @@ class Folding(Instance):
 
     def _launch(self, strides: layout.Strides, scans: bool) -> Launch:
         shape, dtype = self.source.shape, self.result.dtype
-        body = _trace(type(self), tuple(map(Source.of, self.keys)), dtype)  # type: ignore[arg-type]
+        sources = tuple(map(Source.of, self.keys))
+        body = _trace(type(self), sources, dtype, total_dtype(self.result))  # type: ignore[arg-type]
         counter = layout.strides_in_order(shape, reversed(self.dims))
         operands = [
             *(operand_over(shape, key, index) for index, key in enumerate(self.keys)),
@@ -72,12 +75,21 @@ class Folding(Instance):
 
 
 @functools.lru_cache(maxsize=2048)
-def _trace(member: type[Folding], sources: tuple[Source, ...], dtype: DType) -> Body:
+def _trace(member: type[Folding], sources: tuple[Source, ...], dtype: DType, wide: DType) -> Body:
     slot = len(sources)
     values = [source.read(index) for index, source in enumerate(sources)]
+    if issubclass(member, Scan):
+        values = [cast(term_in(value, dtype), wide) for value in values]
     fold = member.fold(values, loops.read_position(slot + 1), dtype)
     total = loops.accumulated(fold.dtype)
     return Body(loops.write(slot, member.finish(total, loops.read_position(slot + 2)), dtype), fold)
+
+
+def total_dtype(spec: Spec) -> DType:
+    """What running totals are kept in: as in PyTorch, double precision except on a GPU."""
+    if spec.dtype.kind < dtypes.FLOATING or not backend_of(spec.device).widens_totals:
+        return spec.dtype.computed_as
+    return dtypes.complex128 if spec.dtype.is_complex else dtypes.float64
 
 
 def widened(given: DType) -> DType:
@@ -133,6 +145,8 @@ class Reduction(Folding):
 
 
 class Scan(Folding):
+    """Its fold is given values of `total_dtype`."""
+
     def __init__(self, keys: tuple[Any, ...], dim: Any, dtype: Any = None) -> None:
         dtype = self._set_operands(keys, dtype)
         self.dim = layout.wrap_dim(dim, self.source.ndim)

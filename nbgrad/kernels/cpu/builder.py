@@ -11,20 +11,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from nbgrad.core.dtypes import bool_, float32
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.instructions import close_loop, element_type
 
 BIT, BYTE, INT32, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 
 
 def word(value: Any) -> Any:
     return WORD(value) if isinstance(value, int) else value
-
-
-def element_type(dtype: DType) -> Any:
-    if dtype.is_floating_point:
-        return ir.FloatType() if dtype is float32 else ir.DoubleType()
-    return BIT if dtype is bool_ else ir.IntType(8 * dtype.itemsize)
 
 
 def vector_type(dtype: DType, lanes: int) -> Any:
@@ -92,16 +86,9 @@ class Builder:
         self.ir.position_at_end(body)
         yield index
         index.add_incoming(self.ir.add(index, word(step), flags=["nsw"]), self.ir.block)
-        self.ir.branch(test).set_metadata("llvm.loop", self._leave_as_written())
+        # Unrolling loops that are already vectors only slows compilation.
+        close_loop(self.ir, test, "llvm.loop.disable_nonforced")
         self.ir.position_at_end(end)
-
-    def _leave_as_written(self) -> Any:
-        """Loop metadata. Unrolling loops that are already vectors only slows compilation."""
-        module = self.ir.module
-        hint = module.add_metadata(["llvm.loop.disable_nonforced"])
-        node = ir.MDValue(module, [], name=str(len(module.metadata)))
-        node.operands = (node, hint)
-        return node
 
     def shuffle(self, a: Any, b: Any, picks: Sequence[int]) -> Any:
         return self.ir.shuffle_vector(a, b, vector_of(INT32, picks))

@@ -86,6 +86,13 @@ def new_storage(table_at: int) -> int:
     return call_pointer(table[t.NEW_NDARRAY], table[t.NDARRAY_CLASS], dtype, 1, shape, 0, 0, 0, 0)
 
 
+@native
+def address_of(storage: int, table_at: int) -> int:
+    """An ndarray starts with its data pointer, and any other storage with that as a Python int."""
+    first = words(storage)[HEAD]
+    return first if words(storage)[CLASS] == words(table_at)[t.NDARRAY_CLASS] else as_integer(first)
+
+
 def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int]:
     """The C function behind every launch, for array objects with their fields in these words."""
 
@@ -121,20 +128,19 @@ def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int
             source, address = record[t.SOURCE], record[t.BYTE_OFFSET]
             held[i] = 0
             if source == t.FROM_RESULT:
-                address += words(storage)[HEAD]
+                address += address_of(storage, table_at)
             elif source == t.FROM_ARRAY:
                 array = words(arguments[record[t.ARGUMENT]])
                 if not (
                     is_subclass(array[CLASS], table[t.ARRAY_CLASS])
                     and array[storage_slot]
-                    and words(array[storage_slot])[CLASS] == table[t.NDARRAY_CLASS]
+                    and words(array[storage_slot])[CLASS] == record[t.STORAGE_CLASS]
                 ):
                     failure = t.NOT_AN_ARRAY
                     break
                 held[i] = array[storage_slot]
-                address += (
-                    words(held[i])[HEAD] + as_integer(array[offset_slot]) * record[t.ITEMSIZE]
-                )
+                address += address_of(held[i], table_at)
+                address += as_integer(array[offset_slot]) * record[t.ITEMSIZE]
             elif source != t.FROM_NOWHERE:
                 number, address = arguments[record[t.ARGUMENT]], numbers_at + 16 * i
                 if source == t.FROM_FLOAT:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu import pool
 from nbgrad.kernels.cpu import tables as t
+from nbgrad.kernels.loop import Operand
 
 # Estimated single-thread times. docs/performance.md says how they were measured.
 THREADED_ABOVE_NS = 3_000
@@ -40,6 +42,17 @@ class Axis(NamedTuple):
 class Grid(NamedTuple):
     table: array[int]
     releases_gil: bool
+
+
+class Stage(NamedTuple):
+    """A grid and its operands. If ``scratch`` is set, its result is that many partial results,
+    which the later stages receive as one more argument."""
+
+    grid: Grid
+    operands: Sequence[Operand]
+    used: Collection[int]  # operands
+    written: Collection[int]
+    scratch: tuple[int, DType] | None = None
 
 
 def make_grid(

@@ -61,6 +61,11 @@ def _call_kernel(build: Builder, kernel: Any, *args: Any) -> Any:
     return build.ir.load(result)
 
 
+def _narrow(build: Builder, bits: Any) -> Any:
+    single = build.ir.fptrunc(build.ir.bitcast(bits, ir.DoubleType()), ir.FloatType())
+    return build.ir.zext(build.ir.bitcast(single, INT32), WORD)
+
+
 def _export(build: Builder) -> Any:
     """Give the function being compiled a second entry point, with C's calling convention."""
     inner = build.ir.function
@@ -80,6 +85,8 @@ publish = _on_words(_publish)  # a store that makes earlier stores visible with 
 pause = _on_words(_pause)
 call_kernel = _on_words(_call_kernel)
 call_pointer = _on_words(lambda build, *args: _call_at(build, WORD, *args))
+call_for_status = _on_words(lambda b, *args: b.ir.zext(_call_at(b, INT32, *args), WORD))
+float32_bits = _on_words(_narrow)  # from those of a float64
 
 
 def stack_words(count: int) -> Any:

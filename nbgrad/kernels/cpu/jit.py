@@ -46,10 +46,9 @@ def _toolchain() -> bytes:
     numba = importlib.util.find_spec("numba")
     if numba is None or numba.origin is None:
         raise ModuleNotFoundError("nbgrad compiles its kernels with numba, which is not installed")
+    facts = f"{sys.version} {llvmlite.__version__} {target.DESCRIPTION}"
     sources = [Path(numba.origin).with_name("_version.py"), *Path(__file__).parent.glob("*.py")]
-    settings = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_"))
-    facts = f"{sys.version} {llvmlite.__version__} {target.DESCRIPTION} {settings}"
-    return hashlib.sha256(facts.encode() + b"".join(map(Path.read_bytes, sorted(sources)))).digest()
+    return cache.fingerprint(facts, sources)
 
 
 @functools.cache

@@ -16,13 +16,10 @@ STAGED_COLUMNS = 256  # the widest tile for a kernel with transposed operands
 
 
 class Lowered(NamedTuple):
-    """A body with its math functions written out, and the facts that scheduling needs."""
+    """A body with its math functions written out, and a measure of its cost."""
 
     body: Body
     listing: str
-    used: frozenset[int]  # operands
-    written: frozenset[int]
-    displaced: frozenset[int]
     operations: int
 
 
@@ -31,14 +28,10 @@ def lower(body: Body) -> Lowered:
     body = body.rewritten(vecmath.expand)
     if not target.CONVERTS_FLOAT16:
         body = body.rewritten(narrow.with_integers)
-    accesses = [node for node in walk(body.roots()) if node.op in ("load", "position")]
     weights = {"constant": 0, "load": 0, "div": 8, "rem": 8, "sqrt": 8, "libm": 200}
     return Lowered(
         body,
         listing(body.roots()),
-        used=frozenset(node.detail[0] for node in accesses),
-        written=frozenset(store.place.detail[0] for store in body.stores),
-        displaced=frozenset(node.detail[0] for node in accesses if node.args),
         operations=sum(weights.get(node.op, 1) for node in walk(body.roots(), rare=False)),
     )
 
@@ -73,9 +66,9 @@ class Kernel:
     def varying(self) -> set[int]:
         """The ids of the expressions whose value changes along a row."""
         found: set[int] = set()
-        for node in walk(self.lowered.body.roots()):
+        for node in self.lowered.body.nodes:
             moves = node.op in ("load", "position") and (
-                self.steps[node.detail[0]] != 0 or node.detail[0] in self.lowered.written
+                self.steps[node.detail[0]] != 0 or node.detail[0] in self.lowered.body.written
             )
             folds = node.op in ("accumulated", "incoming")
             if moves or folds or any(id(arg) in found for arg in node.args):

@@ -7,31 +7,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.dtypes import float32, int32, int64, uint8
+from nbgrad.core.dtypes import float32
 from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, suffix, vector_of, vector_type
 from nbgrad.kernels.cpu.kernel import Kernel
 from nbgrad.kernels.expr import Expr, walk
+from nbgrad.kernels.instructions import BASIC, EXACT_FUNCTIONS, emit_basic
 from nbgrad.kernels.loop import Store
-
-# The builder's method for floats, signed integers and unsigned integers.
-_INSTRUCTIONS = {
-    "add": ("fadd", "add", "add"),
-    "sub": ("fsub", "sub", "sub"),
-    "mul": ("fmul", "mul", "mul"),
-    "div": ("fdiv", "sdiv", "udiv"),
-    "rem": ("", "srem", "urem"),
-    "neg": ("fneg", "", ""),
-    "and": ("", "and_", "and_"),
-    "or": ("", "or_", "or_"),
-    "xor": ("", "xor", "xor"),
-    "shl": ("", "shl", "shl"),
-    "shr": ("", "ashr", "lshr"),
-    "lshr": ("", "lshr", "lshr"),
-    "select": ("select", "select", "select"),
-}
-_COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_INTRINSICS = {"ceil", "copysign", "fabs", "floor", "fma", "rint", "sqrt", "trunc"}
 
 
 class Frame:
@@ -91,12 +72,9 @@ class Lanes:
         if op == "rarely":
             return self._rarely(*node.args)
         args = [self.values[id(arg)] for arg in node.args]
-        if op in _INSTRUCTIONS:
-            variant = 0 if node.dtype.is_floating_point else 1 if node.dtype.is_signed else 2
-            return getattr(code, _INSTRUCTIONS[op][variant])(*args)
-        if op in _COMPARISONS:
-            return self._compare(_COMPARISONS[op], node.args[0].dtype, *args)
-        if op in _INTRINSICS:
+        if op in BASIC:
+            return emit_basic(code, node, args, lambda dtype: vector_type(dtype, self.width))
+        if op in EXACT_FUNCTIONS:
             return self.build.call(f"llvm.{op}.{suffix(kind)}", kind, *args)
         if op in self.bound:
             return self.bound[op][node.detail]
@@ -107,10 +85,6 @@ class Lanes:
                 return self._load(node)
             case "position":
                 return self._addresses(node)
-            case "cast":
-                return self._cast(args[0], node.args[0].dtype, node.dtype)
-            case "bitcast":
-                return code.bitcast(args[0], kind)
             case "from_half":
                 return code.fpext(
                     code.bitcast(args[0], ir.VectorType(ir.HalfType(), self.width)), kind
@@ -129,25 +103,6 @@ class Lanes:
 
     def _active(self, condition: Any) -> Any:
         return condition if self.mask is None else self.build.ir.and_(condition, self.mask)
-
-    def _compare(self, relation: str, dtype: DType, a: Any, b: Any) -> Any:
-        code = self.build.ir
-        if dtype.is_floating_point:
-            return (code.fcmp_unordered if relation == "!=" else code.fcmp_ordered)(relation, a, b)
-        return (code.icmp_signed if dtype.is_signed else code.icmp_unsigned)(relation, a, b)
-
-    def _cast(self, value: Any, source: DType, target: DType) -> Any:
-        code, kind = self.build.ir, vector_type(target, self.width)
-        if source.is_floating_point and target.is_floating_point:
-            return (code.fptrunc if target is float32 else code.fpext)(value, kind)
-        if target.is_floating_point:
-            return (code.sitofp if source.is_signed else code.uitofp)(value, kind)
-        if source.is_floating_point:  # through a wide integer, so that narrow ones wrap
-            source = int64 if target in (int64, uint8) else int32
-            value = code.fptosi(value, vector_type(source, self.width))
-        if value.type.element.width > kind.element.width:
-            return code.trunc(value, kind)
-        return (code.sext if source.is_signed else code.zext)(value, kind)
 
     def _each_lane(self, function: str, args: Sequence[Any]) -> Any:
         code = self.build.ir

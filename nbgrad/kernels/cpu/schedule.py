@@ -2,27 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
-from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu import kernel, target
-from nbgrad.kernels.cpu.grid import Axis, Grid, empty_grid, even_tile, make_grid, wanted_tiles
+from nbgrad.kernels.cpu.grid import Axis, Stage, even_tile, make_grid, wanted_tiles
 from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel, Packing, lower
-from nbgrad.kernels.loop import (
-    POSITION,
-    RESULT,
-    TENSOR,
-    Body,
-    Loop,
-    Operand,
-    accumulated,
-    read,
-    write,
-)
-from nbgrad.kernels.values import parts
+from nbgrad.kernels.dims import Dim, in_memory, merged_dims, split, work_of
+from nbgrad.kernels.loop import POSITION, RESULT, TENSOR, Loop, Operand
 
 # The longest runs that one accumulator folds; longer ones go through partial results.
 FOLDED_ALONG_ROW = 8192
@@ -35,34 +21,12 @@ PACK_FROM = 16_384  # higher, as each length of row is another kernel
 BYTES_PER_NS = 100  # from the second-level cache
 OPERATIONS_PER_NS = 8  # on whole vectors
 ROW_NS = 1
-_NOTHING = Body(())
 
 
-class Dim(NamedTuple):
-    size: int
-    strides: tuple[int, ...]  # per operand, in elements
-    folded: bool = False
-
-
-class Stage(NamedTuple):
-    """A grid and its operands. If ``scratch`` is set, its result is that many partial results,
-    which the next stage receives as one more argument."""
-
-    grid: Grid
-    operands: Sequence[Operand]
-    lowered: kernel.Lowered
-    scratch: tuple[int, DType] | None = None
-
-
-def schedule(loop: Loop, argument_count: int) -> list[Stage]:
-    if 0 in loop.shape:
-        fold, reduced = loop.body.fold, () if loop.scans else loop.folded
-        shape = tuple(1 if dim in reduced else size for dim, size in enumerate(loop.shape))
-        if fold is None or 0 in shape:
-            return [Stage(empty_grid(), (), lower(_NOTHING))]
-        loop = loop._replace(
-            body=Body(loop.body.stores, fold._replace(terms=fold.identity)), shape=shape
-        )
+def schedule(given: Loop, argument_count: int) -> list[Stage]:
+    loop = work_of(given)
+    if loop is None:
+        return []
     plan = _Plan(loop)
     if loop.body.fold is None:
         return [plan.map()]
@@ -73,40 +37,8 @@ class _Plan:
     def __init__(self, loop: Loop) -> None:
         self.loop, self.operands = loop, loop.operands
         self.lowered = lower(loop.body)
-        self.in_memory = [i for i in sorted(self.lowered.used) if self.operands[i].kind == TENSOR]
-        self.scatters = bool(self.lowered.written & self.lowered.displaced)
-        self.dims = self._merged(self._ordered())
+        self.body, self.in_memory, self.dims = loop.body, in_memory(loop), merged_dims(loop)
         self.elements = math.prod(loop.shape)
-
-    def _ordered(self) -> list[Dim]:
-        """The dimensions, innermost first."""
-        used = self.lowered.used
-        by_dim = zip(*(o.strides if i in used else (0,) * len(o.strides)
-                       for i, o in enumerate(self.operands)))  # fmt: skip
-        dims = [
-            Dim(size, strides, dim in self.loop.folded)
-            for dim, (size, strides) in enumerate(zip(self.loop.shape, by_dim))
-            if size != 1
-        ][::-1]
-        if self.scatters:  # in index order, so that the last of two writes to one place stays
-            return dims
-        leaders = self.in_memory if self.loop.body.fold else self.lowered.written
-        return sorted(dims, key=lambda dim: max(abs(dim.strides[i]) for i in leaders))
-
-    @staticmethod
-    def _merged(dims: list[Dim]) -> list[Dim]:
-        merged: list[Dim] = []
-        for dim in dims:
-            inner = merged[-1] if merged else None
-            if (
-                inner
-                and inner.folded == dim.folded
-                and all(a * inner.size == b for a, b in zip(inner.strides, dim.strides))
-            ):
-                merged[-1] = inner._replace(size=inner.size * dim.size)
-            else:
-                merged.append(dim)
-        return merged
 
     def _find(self, folded: bool, start: int = 0) -> int:
         """The innermost such dimension from ``start`` on; one of size 1 is added if need be."""
@@ -125,7 +57,7 @@ class _Plan:
         return Axis(dim.size, tuple(s * self._unit(i) for i, s in enumerate(dim.strides)), tile)
 
     def _widest(self) -> int:
-        fold = self.loop.body.fold
+        fold = self.body.fold
         sizes = [self.operands[i].dtype.to_real().itemsize for i in self.in_memory]
         sizes += [term.dtype.itemsize for term in fold.terms] if fold else []
         return target.VECTOR_BYTES // max(2, *sizes)
@@ -154,7 +86,7 @@ class _Plan:
         columns, *others = self.dims
         rows = math.prod(dim.size for dim in others)
         moved = sum(
-            self._unit(i) * min(abs(columns.strides[i]) or i in self.lowered.displaced, 8)
+            self._unit(i) * min(abs(columns.strides[i]) or i in self.body.displaced, 8)
             for i in self.in_memory
         )
         per_vector = max(moved * lanes / BYTES_PER_NS, self.lowered.operations / OPERATIONS_PER_NS)
@@ -189,10 +121,10 @@ class _Plan:
             i
             for i in self.in_memory
             if abs(columns.strides[i]) > 2
-            and i not in self.lowered.written | self.lowered.displaced
+            and i not in self.body.written | self.body.displaced
             and self._unit(i) <= 8
         ]
-        if self.elements > SPECIALISE_ABOVE and columns.size >= 8 and not self.scatters:
+        if self.elements > SPECIALISE_ABOVE and columns.size >= 8 and not self.body.scatters:
             for index, dim in enumerate(self.dims):
                 found = tuple((i, self._unit(i)) for i in candidates if dim.strides[i] == 1)
                 if found and dim.size >= 8:
@@ -209,8 +141,8 @@ class _Plan:
         per_row: list[int] = []
         per_column: list[int] = []
         for i, strides in enumerate(zip(columns.strides, rows.strides)):
-            is_plain = i in self.in_memory and i not in self.lowered.displaced
-            if strides == (0, 0) and i not in self.lowered.displaced:
+            is_plain = i in self.in_memory and i not in self.body.displaced
+            if strides == (0, 0) and i not in self.body.displaced:
                 steps.append(0)
                 continue
             if not is_plain or self.operands[i].dtype.is_complex:
@@ -220,7 +152,7 @@ class _Plan:
             elif strides != (1, columns.size):
                 return None
             steps.append(self._unit(i))
-        if self.lowered.written & {*per_row, *per_column}:
+        if self.body.written & {*per_row, *per_column}:
             return None
         packing = Packing(columns.size, tuple(per_row), tuple(per_column))
         return Kernel("map", self.lowered, lanes, tuple(steps), packing=packing)
@@ -230,7 +162,7 @@ class _Plan:
         row_dim, transposed = self._transposed()
         general = Kernel("map", self.lowered, self._lanes(), self._steps(), transposed)
         shape = self._packed() or general
-        if self.scatters and self._collides(shape):
+        if self.body.scatters and self._collides(shape):
             shape = Kernel("map", self.lowered, 1, shape.steps)
         nanoseconds = self._nanoseconds(min(shape.lanes, general.lanes))
         widest = STAGED_COLUMNS if transposed else self.elements
@@ -240,9 +172,9 @@ class _Plan:
                 tile=even_tile(max(axes[row_dim].tile, 64), 1, 16)
             )
         grid = make_grid(
-            kernel.address(shape), axes, 0, row_dim, nanoseconds, independent=not self.scatters
+            kernel.address(shape), axes, 0, row_dim, nanoseconds, independent=not self.body.scatters
         )
-        return Stage(grid, self.operands, self.lowered)
+        return Stage(grid, self.operands, self.body.used, self.body.written)
 
     def _collides(self, shape: Kernel) -> bool:
         """Whether two lanes of a scatter could write to one place."""
@@ -260,13 +192,18 @@ class _Plan:
 
     def scan(self) -> Stage:
         along, row_dim = self._orient()
-        assert self.loop.body.fold is not None
-        lanes = self._lanes() if self.loop.body.fold.regroupable or not along else 1
+        assert self.body.fold is not None
+        lanes = self._lanes() if self.body.fold.regroupable or not along else 1
         nest = "scan_along_rows" if along else "scan_down_columns"
         address = kernel.address(Kernel(nest, self.lowered, lanes, self._steps()))
         nanoseconds = self._nanoseconds(lanes) * 3
         axes = self._tiles(row_dim, nanoseconds, self.elements, self.elements)
-        return Stage(make_grid(address, axes, 0, row_dim, nanoseconds), self.operands, self.lowered)
+        return Stage(
+            make_grid(address, axes, 0, row_dim, nanoseconds),
+            self.operands,
+            self.body.used,
+            self.body.written,
+        )
 
     def reduce(self, argument_count: int) -> list[Stage]:
         along, row_dim = self._orient()
@@ -287,10 +224,10 @@ class _Plan:
         if all(size == 1 for size, dim in zip(left, self.dims) if dim.folded):
             address = kernel.address(Kernel(nest, self.lowered, lanes, self._steps()))
             grid = make_grid(address, axes, 0, row_dim, nanoseconds)
-            return [Stage(grid, self.operands, self.lowered)]
+            return [Stage(grid, self.operands, self.body.used, self.body.written)]
 
         slot = len(self.operands)
-        gather, finish, dtype = _split(self.loop.body, slot)
+        gather, finish, dtype = split(self.body, slot)
         strides = [math.prod(left[:i]) for i in range(len(left))]
         for i, axis in enumerate(axes):
             step = strides[i] * dtype.itemsize
@@ -303,7 +240,9 @@ class _Plan:
             kernel.address(Kernel(nest, lowered, lanes, steps)), axes, 0, row_dim, nanoseconds
         )
         partials = Operand(TENSOR, RESULT, dtype, ())
-        first = Stage(grid, [*self.operands, partials], lowered, (math.prod(left), dtype))
+        first = Stage(
+            grid, [*self.operands, partials], gather.used, gather.written, (math.prod(left), dtype)
+        )
         operands = [
             operand._replace(strides=tuple(dim.strides[i] for dim in self.dims))
             for i, operand in enumerate(self.operands)
@@ -311,12 +250,3 @@ class _Plan:
         operands.append(Operand(TENSOR, argument_count, dtype, tuple(strides)))
         folded = tuple(i for i, dim in enumerate(self.dims) if dim.folded)
         return [first, *schedule(Loop(finish, tuple(left), operands, folded), argument_count + 1)]
-
-
-@functools.lru_cache(maxsize=1024)
-def _split(body: Body, slot: int) -> tuple[Body, Body, DType]:
-    """A reduction as one that leaves partial results in operand ``slot``, and one that ends it."""
-    assert body.fold is not None
-    dtype = body.fold.dtype
-    gather = Body(write(slot, accumulated(dtype), dtype), body.fold)
-    return gather, Body(body.stores, body.fold._replace(terms=parts(read(slot, dtype)))), dtype

@@ -53,9 +53,28 @@ POOL, RANK, ASLEEP, BELL = range(4)  # within a mailbox
     RESULT_LENGTH,
     LAUNCH_HEADER,
 ) = range(15)
-SOURCE, ARGUMENT, ITEMSIZE, BYTE_OFFSET, BYTE_SPAN, ALIASING, RECORD = range(7)
+SOURCE, ARGUMENT, ITEMSIZE, BYTE_OFFSET, BYTE_SPAN, ALIASING, STORAGE_CLASS, RECORD = range(8)
 FROM_NOWHERE, FROM_ARRAY, FROM_RESULT, FROM_INT, FROM_FLOAT, FROM_COMPLEX = range(6)  # SOURCE
 MUST_BE_APART, MAY_COINCIDE, IS_WRITTEN = range(3)  # ALIASING
 
-# Why a launch failed.
-CHECK_FAILED, OVERLAP, NOT_AN_ARRAY = 1, 2, 3
+# A call into CUDA, as a kernel's parameters. The context is 0 where there is none to switch to.
+FUNCTION, CONTEXT, GET_CONTEXT, SET_CONTEXT, CUDA_CALL = range(5)
+# The rest of it, for a kernel. A record per parameter follows.
+(
+    GPU_KERNEL,
+    BLOCKS,
+    BLOCK_THREADS,
+    STREAM,
+    SYNCHRONIZE,
+    FLAGS,  # 0 if the kernel cannot fail; else a counter, then FLAG_COUNT words, in pinned memory
+    PARAMETER_COUNT,
+    CUDA_LAUNCH,
+) = range(CUDA_CALL, CUDA_CALL + 8)
+PASSING, OPERAND, DATUM, PARAMETER = range(4)  # DATUM is a constant, or an offset in bytes
+AS_CONSTANT, AS_ADDRESS, AS_VALUE, AS_FLOAT32, AS_FLAG = range(5)  # PASSING
+MAX_PARAMETERS = 2048
+FLAG_COUNT = 4096  # so many threads can wait for checks at once
+
+# Why a launch failed. A library's own code for it is shifted left by CODE_SHIFT.
+CHECK_FAILED, OVERLAP, NOT_AN_ARRAY, CUDA_FAILED, CUBLAS_FAILED = 1, 2, 3, 4, 8
+CODE_SHIFT = 8

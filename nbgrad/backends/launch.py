@@ -1,22 +1,27 @@
-"""Bind a grid of tiles to a built-in function that Python calls with arrays and numbers."""
+"""Bind a grid of tiles to a built-in function that Python calls with arrays and numbers.
+
+For a GPU too: there the grid's kernel is a host function that queues the work.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from array import array
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbgrad.backends.base import Array, Call, Launch
-from nbgrad.backends.cpu import memory
 from nbgrad.core import layout
+from nbgrad.core.devices import device
 from nbgrad.core.dtypes import COMPLEX, FLOATING
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.core.spec import spec_of
 from nbgrad.kernels.cpu import jit, pool
 from nbgrad.kernels.cpu import tables as t
-from nbgrad.kernels.cpu.grid import Grid
+from nbgrad.kernels.cpu.grid import Stage, empty_grid
 from nbgrad.kernels.loop import NUMBER, POSITION, RESULT, Loop, Operand
 
 _METH_FASTCALL = 0x80
@@ -26,6 +31,15 @@ _NUMBER_SOURCES = {FLOATING: t.FROM_FLOAT, COMPLEX: t.FROM_COMPLEX}
 _new_function = pool.python_api(
     "PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
 )
+
+
+class Memory(NamedTuple):
+    """Where a launch's arrays are."""
+
+    storage_class: type  # ndarray, or a class whose first slot is an address
+    # From a length and a dtype to a function that makes such storage; None leaves it to NumPy.
+    allocator: Callable[[int, np.dtype[Any]], Callable[[], Any] | None]
+    error: Callable[[int], BaseException] | None = None  # for a failure in the device's libraries
 
 
 def capsule_pointer(capsule: object) -> int:
@@ -93,27 +107,51 @@ def _aliasing(operand: Operand, target: Operand, shape: layout.Shape) -> int:
     return t.MAY_COINCIDE if in_step else t.MUST_BE_APART
 
 
-def _fail(call: Call, reason: int, *arguments: Any) -> Any:
+def _fail(call: Call, memory: Memory, reason: int, *arguments: Any) -> Any:
+    if reason > t.NOT_AN_ARRAY and memory.error:
+        raise memory.error(reason)
     handler = {t.CHECK_FAILED: call.on_failure, t.OVERLAP: call.on_overlap}.get(reason)
     if handler is None:
         kinds = ", ".join(type(argument).__name__ for argument in arguments)
-        raise TypeError(f"a CPU kernel needs tensors in host memory, but got ({kinds})")
+        raise TypeError(f"a kernel needs tensors in the memory of {call.device}, but got ({kinds})")
     return handler(*arguments)
 
 
-def bind(
-    grid: Grid,
-    operands: Sequence[Operand],
-    call: Call,
-    used: Collection[int],
-    written: Collection[int],
-    loop: Loop | None = None,
-) -> Launch:
+def bind_stages(stages: Sequence[Stage], call: Call, memory: Memory, loop: Loop | None) -> Launch:
+    launches = []
+    for extra, stage in enumerate(stages or [Stage(empty_grid(), (), (), ())]):
+        staged = call._replace(argument_count=call.argument_count + extra)
+        if stage.scratch:
+            staged = staged._replace(prototype=flat_prototype(*stage.scratch, call.device))
+        launches.append(bind(stage, staged, memory, loop))
+    *earlier, last = launches
+    if not earlier:
+        return last
+
+    def run_stages(*arguments: Any) -> Any:
+        for stage in earlier:
+            partials = stage(*arguments)
+            if type(partials) is not Array:  # what `on_failure` returned
+                return partials
+            arguments += (partials,)
+        return last(*arguments)
+
+    return run_stages
+
+
+def flat_prototype(length: int, dtype: DType, where: device) -> Array:
+    prototype = Array()
+    prototype._spec, prototype._offset = spec_of((length,), None, dtype, where), 0
+    return prototype
+
+
+def bind(stage: Stage, call: Call, memory: Memory, loop: Loop | None = None) -> Launch:
     """A launch with no prototype writes to an argument, and needs its ``loop`` to see overlap."""
+    grid, operands, used, written, _ = stage
     if max(len(operands), call.argument_count) > t.MAX_OPERANDS:
         raise RuntimeError(f"a kernel takes at most {t.MAX_OPERANDS} operands, got {len(operands)}")
     definition, constructor = _runtime()
-    prototype, fail = call.prototype, functools.partial(_fail, call)
+    prototype, fail = call.prototype, functools.partial(_fail, call, memory)
     header = [0] * t.LAUNCH_HEADER
     header[t.LAUNCH_GRID] = grid.table.buffer_info()[0]
     header[t.LAUNCH_POOL] = pool.ADDRESS
@@ -139,7 +177,7 @@ def bind(
             target = operands[min(written)]
             aliasing = t.IS_WRITTEN if index in written else _aliasing(operand, target, loop.shape)
             reach = [span * operand.dtype.itemsize, aliasing]
-        header += record + reach
+        header += [*record, *reach, id(np.ndarray if operand.on_host else memory.storage_class)]
     # The function owns this tuple, and so everything that the table points to.
     owner = (array("q", header).tobytes(), grid, fail, allocator)
     return _new_function(definition, owner, None)

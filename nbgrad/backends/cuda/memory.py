@@ -1,0 +1,106 @@
+"""Device memory. All work is on one stream, so a block can be reused as soon as it is free."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbgrad.backends.cpu import memory as host
+from nbgrad.backends.pool import Pool, size_class
+
+if TYPE_CHECKING:
+    from nbgrad.backends.cuda.gpu import Gpu
+
+SMALLEST_BLOCK, PAGE = 512, 2 << 20
+LARGEST_BLOCK = 1 << 50  # more is refused without asking the driver
+
+
+class OutOfMemoryError(RuntimeError):
+    """A GPU has no room for a tensor."""
+
+
+class Storage:
+    """A flat array on a GPU. Launches read ``address`` in place, so it must sort first."""
+
+    __slots__ = ("address", "block", "dtype", "heap", "nbytes", "size")
+    block: Any  # what keeps the memory alive
+
+    def __init__(self, heap: Heap, size: int, nbytes: int, dtype: np.dtype[Any]) -> None:
+        self.size = 0
+        try:
+            block = self.block = heap.take(size)
+        except MemoryError:
+            raise heap.exhausted(nbytes) from None
+        self.address: int = block.address
+        self.heap, self.size, self.nbytes, self.dtype = heap, size, nbytes, dtype
+
+    def __del__(self) -> None:
+        if self.size:
+            self.heap.give_back(self.block, self.size)
+
+    def read(self, offset: int, length: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+        values = host.allocate(length, dtype)
+        if length:
+            self.heap.gpu.copy_out(values, self.address + offset * dtype.itemsize)
+        return values
+
+
+class _Block:
+    __slots__ = ("address", "gpu")
+
+    def __del__(self) -> None:
+        self.gpu.free(self.address)
+
+    address: int
+    gpu: Gpu
+
+
+class _Borrowed:
+    """Another library's array. It may reuse the memory at once, so our work must end first."""
+
+    def __init__(self, gpu: Gpu, owner: object) -> None:
+        self.gpu, self.owner = gpu, owner
+
+    def __del__(self) -> None:
+        self.gpu.drain()
+
+
+def block_size(nbytes: int) -> int:
+    return min(size_class(max(nbytes, SMALLEST_BLOCK)), nbytes + -nbytes % PAGE or SMALLEST_BLOCK)
+
+
+class Heap(Pool):
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(self._obtain, LARGEST_BLOCK)
+        self.gpu = gpu
+
+    def _obtain(self, size: int) -> _Block:
+        if size > LARGEST_BLOCK:
+            raise MemoryError
+        address, block = self.gpu.allocate(size), _Block()
+        block.address, block.gpu = address, self.gpu
+        return block
+
+    def empty(self) -> None:
+        super().empty()
+        self.gpu.trim()
+
+    def exhausted(self, nbytes: int) -> OutOfMemoryError:
+        free, total = self.gpu.memory_info()
+        return OutOfMemoryError(
+            f"CUDA out of memory: you tried to allocate {nbytes:,} bytes. {self.gpu.where} has "
+            f"{total:,}, of which {free:,} are free and {self.lent_bytes:,} hold nbgrad's tensors."
+        )
+
+    def allocator(self, length: int, dtype: np.dtype[Any]) -> Callable[[], Storage]:
+        nbytes = length * dtype.itemsize
+        return functools.partial(Storage, self, block_size(nbytes), nbytes, dtype)
+
+    def borrow(self, address: int, nbytes: int, dtype: np.dtype[Any], owner: object) -> Storage:
+        storage = object.__new__(Storage)
+        storage.size, storage.block, storage.heap = 0, _Borrowed(self.gpu, owner), self
+        storage.address, storage.nbytes, storage.dtype = address, nbytes, dtype
+        return storage

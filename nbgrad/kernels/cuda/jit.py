@@ -1,0 +1,52 @@
+"""Compile programs to cubins, and keep those on disk. Neither needs a GPU or a driver."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import re
+from pathlib import Path
+
+import numpy as np
+
+from nbgrad.kernels import cache
+from nbgrad.kernels.cuda.program import Program
+
+
+@functools.cache
+def _toolchain() -> bytes:
+    versions = [importlib.metadata.version(name) for name in ("numba", "numba-cuda", "cuda-core")]
+    here = Path(__file__)
+    return cache.fingerprint(str(versions), [here, here.with_name("nvvm.py")])
+
+
+def entry_name(program: Program) -> str:
+    return f"nbgrad_{program.name}"
+
+
+def ptx(program: Program, capability: tuple[int, int]) -> str:
+    vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy 2.5, but numba-cuda needs it
+    from nbgrad.kernels.cuda import nvvm
+
+    text = nvvm.to_ptx(program, capability)
+    (mangled,) = re.findall(r"\.entry (\w+)", text)
+    return text.replace(mangled, entry_name(program))
+
+
+def link(text: str, capability: tuple[int, int]) -> bytes:
+    """A cubin, as a driver refuses PTX from a newer toolkit than its own."""
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    options = LinkerOptions(arch="sm_{}{}".format(*capability))
+    return bytes(Linker(ObjectCode.from_ptx(text.encode()), options=options).link("cubin").code)
+
+
+def cubin(program: Program, capability: tuple[int, int]) -> bytes:
+    description = f"{capability} {program.listing()}".encode()
+    name = hashlib.sha256(_toolchain() + description).hexdigest()[:40]
+    code = cache.load(name)
+    if code is None:
+        code = link(ptx(program, capability), capability)
+        cache.store(name, code)
+    return code
