@@ -1,4 +1,4 @@
-"""Fixtures for the whole suite."""
+"""Fixtures for the whole suite, which runs on the device that ``--device`` names."""
 
 import zlib
 
@@ -9,10 +9,74 @@ import nbgrad
 
 pytest.register_assert_rewrite("helpers", "processes")
 
+CHOSEN = pytest.StashKey[str]()
 
-@pytest.fixture(params=["cpu"])
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", default="cpu", help="where the tests put tensors: cpu (default), cuda or mock"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "host: is about the CPU, so runs there whatever --device is")
+    nbgrad.testing.register_mock_device("mock", count=2)
+    name = config.getoption("device")
+    try:
+        config.stash[CHOSEN] = str(nbgrad.empty(0, device=name).device)
+    except Exception as error:
+        raise pytest.UsageError(f"--device {name} cannot be used: {error}") from error
+
+
+def pytest_report_header(config):
+    return f"device: {config.stash[CHOSEN]}"
+
+
+@pytest.fixture
 def device(request):
-    return request.param
+    """This test's default device, spelled as its tensors spell it."""
+    return "cpu" if request.node.get_closest_marker("host") else request.config.stash[CHOSEN]
+
+
+@pytest.fixture
+def accel(pytestconfig):
+    """An accelerator, for crossing to and from the CPU: ``--device`` if it is one, or a mock."""
+    chosen = pytestconfig.stash[CHOSEN]
+    return "mock:0" if chosen == "cpu" else chosen
+
+
+@pytest.fixture
+def last_accel(accel):
+    """`accel2` if there is one, else `accel`: a second index shows up code that drops the index."""
+    first = nbgrad.device(accel)
+    try:
+        return str(nbgrad.empty(0, device=f"{first.type}:{0 if first.index else 1}").device)
+    except RuntimeError:
+        return accel
+
+
+@pytest.fixture
+def accel2(accel, last_accel):
+    """Another device of the type of `accel`. The test is skipped where there is only one."""
+    if last_accel == accel:
+        pytest.skip(f"needs another device like {accel}")
+    return last_accel
+
+
+def named_device(request):
+    return "cpu" if request.param == "cpu" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def home(request):
+    """Parametrize this indirectly, with "cpu" or the name of one of the fixtures above."""
+    return named_device(request)
+
+
+@pytest.fixture
+def away(request):
+    """Like `home`, for a test that takes a pair."""
+    return named_device(request)
 
 
 @pytest.fixture
@@ -30,9 +94,10 @@ def rng(request):
 
 
 @pytest.fixture(autouse=True)
-def isolated_settings():
+def isolated_settings(device):
     threads = nbgrad.get_num_threads()
     nbgrad.manual_seed(0)
+    nbgrad.set_default_device(device)
     yield
     nbgrad.set_num_threads(threads)
     nbgrad.set_default_dtype(nbgrad.float32)

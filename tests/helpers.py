@@ -58,18 +58,22 @@ def expanded(array):
     return array[:1] if array.ndim else array, lambda tensor: tensor.expand(array.shape)
 
 
-def make(array, dtype=None, layout=contiguous, device="cpu", lib=nbgrad):
-    """A tensor with memory of its own. A layout gives the array to store and the view to take."""
+def make(array, dtype=None, layout=contiguous, device=None, lib=nbgrad):
+    """A tensor with memory of its own. A layout gives the array to store and the view to take.
+
+    It goes on the default device, unless it is PyTorch's: the reference stays on the CPU.
+    """
+    device = (device or nbgrad.get_default_device()) if lib is nbgrad else "cpu"
     stored, view = layout(np.asarray(array))
-    tensor = lib.from_numpy(np.array(stored, order="C"))
-    return view(tensor.to(device=device, dtype=getattr(lib, dtype) if dtype else tensor.dtype))
+    tensor = lib.from_numpy(np.array(stored, order="C")).to(device)  # so the device casts
+    return view(tensor.to(getattr(lib, dtype)) if dtype else tensor)
 
 
-def double(data, device="cpu"):
+def double(data, device=None):
     return nbgrad.tensor(data, dtype=nbgrad.float64, device=device)
 
 
-def leaf(data, device="cpu"):
+def leaf(data, device=None):
     return double(data, device).requires_grad_()
 
 

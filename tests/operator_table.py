@@ -90,7 +90,7 @@ class Sample:
         swaps = {id(before): after for before, after in zip(old, new)}
         return self.map(nbgrad.Tensor, lambda tensor: swaps.get(id(tensor), tensor))
 
-    def tensors(self, layout=contiguous, device="cpu", lib=nbgrad):
+    def tensors(self, layout=contiguous, device=None, lib=nbgrad):
         return self.map(np.ndarray, lambda array: make(array, None, layout, device, lib))
 
 

@@ -366,10 +366,10 @@ def with_retained_grad(y):
         "hooks": with_retained_grad,
     },
 )
-def test_graphs_are_freed_without_the_cycle_collector(finish, no_cycle_collector):
+def test_graphs_are_freed_without_the_cycle_collector(finish, device, no_cycle_collector):
     def build():
         data = np.array([1.0, 2.0])
-        result = finish(leaf([0.5, 0.25]) * nbgrad.from_numpy(data))
+        result = finish((leaf([0.5, 0.25], "cpu") * nbgrad.from_numpy(data)).to(device))
         return weakref.ref(data), weakref.ref(result), result
 
     build()  # compiling may leave cycles
@@ -388,6 +388,7 @@ def test_a_leaf_is_freed_without_the_cycle_collector(no_cycle_collector):
     assert reference() is None
 
 
+@pytest.mark.host
 def test_backward_releases_saved_tensors(no_cycle_collector):
     for _ in range(2):
         data = np.array([1.0, 2.0])
@@ -415,6 +416,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(
     "name", ["tanh", "sigmoid", "erf", "asin", "rsqrt", "log1p", "relu", "reciprocal", "tan"]
 )
+@pytest.mark.host
 def test_a_pointwise_backward_is_one_launch(name, launches):
     x, seed = nbgrad.rand(2003, requires_grad=True), nbgrad.ones(2003)
     y = getattr(x, name)()
@@ -423,6 +425,7 @@ def test_a_pointwise_backward_is_one_launch(name, launches):
     assert len(launches) == 1
 
 
+@pytest.mark.host
 def test_zero_shortcuts_launch_nothing(launches):
     x, zero = nbgrad.ones(2003), nbgrad.efficient_zeros((2003,))
     launches.clear()

@@ -210,6 +210,7 @@ def test_torch_raises_the_same_type(statement, error, pattern, torch):
         "x.resize_(2).fill_(7)",
     ],
 )
+@pytest.mark.host
 def test_read_only_memory_is_never_written(statement):
     array = np.ones((2, 2))
     exec(statement, {"lib": nbgrad, "x": nbgrad.from_numpy(array.copy())})  # caches writable plans
@@ -219,6 +220,7 @@ def test_read_only_memory_is_never_written(statement):
     assert (array == 1).all()
 
 
+@pytest.mark.host
 def test_a_read_only_tensor_gives_writable_results_and_a_read_only_array():
     x = nbgrad.from_numpy(np.frombuffer(bytes(16)))
     assert (x + 1).add_(1).tolist() == x.clone().add_(2).tolist() == [2, 2]

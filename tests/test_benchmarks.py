@@ -11,6 +11,8 @@ import nbgrad
 from benchmarks import bench_autograd, bench_programs, bench_startup, race
 from benchmarks.cases import matmul, operators, programs, transforms
 
+pytestmark = pytest.mark.host  # the cases and the race go through NumPy
+
 ROOT = Path(__file__).parents[1]
 
 QUICK_CASES = {

@@ -54,6 +54,7 @@ def test_one_element_tensors_in_a_list_are_scalars():
     assert nbgrad.tensor([nbgrad.ones(1), nbgrad.zeros(1, 1)]).tolist() == [1, 0]
 
 
+@pytest.mark.host
 def test_float32_variance_survives_a_large_mean_and_a_large_spread():
     assert nbgrad.full((3000,), 1e8 / 3).var().item() == 0
     assert_close(nbgrad.tensor([1e20, 2e20, 3e20]).std(), 1e20)
@@ -156,10 +157,10 @@ def test_a_factor_does_not_tie_a_node_to_one_pass():
     assert x.grad.item() == 6
 
 
-def test_map_location_matches_a_device_without_its_index(tmp_path):
-    nbgrad.testing.register_mock_device("mock", count=2)
-    nbgrad.save(nbgrad.ones(1, device="mock"), tmp_path / "file")
-    assert nbgrad.load(tmp_path / "file", map_location={"mock": "cpu"}).is_cpu
+def test_map_location_matches_a_device_without_its_index(tmp_path, accel):
+    kind = nbgrad.device(accel).type
+    nbgrad.save(nbgrad.ones(1, device=kind), tmp_path / "file")
+    assert nbgrad.load(tmp_path / "file", map_location={kind: "cpu"}).is_cpu
 
 
 def test_an_in_place_function_checks_its_target():

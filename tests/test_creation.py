@@ -89,6 +89,7 @@ def test_meta_tensors_need_no_memory():
     assert x.grad.is_meta and x.grad.shape == x.shape
 
 
+@pytest.mark.host
 def test_factories_follow_the_default_device():
     nbgrad.set_default_device("meta")
     try:

@@ -7,20 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_equal, cases, double, leaf, outputs
+from helpers import assert_close, assert_equal, cases, double, leaf, outputs
 from operator_table import OPS
 
 import nbgrad
 from nbgrad import float32, float64
 from nbgrad.autograd import Function, grad
 from nbgrad.autograd.forward_ad import dual_level, make_dual, unpack_dual
-from nbgrad.backends import Backend, CpuBackend, register_backend
+from nbgrad.backends import Backend, CpuBackend, backend_of, register_backend
 from nbgrad.testing import register_mock_device
 
-register_mock_device("mock", count=2)
-
 crossings = pytest.mark.parametrize(
-    ("home", "away"), [("cpu", "mock:0"), ("mock:0", "cpu"), ("mock:0", "mock:1")]
+    ("home", "away"), [("cpu", "accel"), ("accel", "cpu"), ("accel", "accel2")], indirect=True
 )
 
 
@@ -114,9 +112,11 @@ def test_names_of_the_wrong_type_are_refused(arguments):
 
 
 @pytest.mark.parametrize(
-    ("name", "meant"), [("cpu:0", "cpu"), ("mock", "mock:0"), ("mock:1", "mock:1")]
+    ("name", "meant"), [("cpu:0", "cpu"), ("{type}", "{type}:0"), ("{full}", "{full}")]
 )
-def test_a_name_is_resolved_alike_everywhere(name, meant):
+def test_a_name_is_resolved_alike_everywhere(name, meant, last_accel):
+    kind = nbgrad.device(last_accel).type
+    name, meant = (each.format(type=kind, full=last_accel) for each in (name, meant))
     for where in (name, nbgrad.device(name)):
         z = zero(2, device=where)
         assert z.is_zerotensor()
@@ -126,11 +126,11 @@ def test_a_name_is_resolved_alike_everywhere(name, meant):
 
 
 @pytest.mark.parametrize("name", ["absent", "mock:2", "cpu:1"])
-def test_a_device_that_does_not_exist_is_named(name):
+def test_a_device_that_does_not_exist_is_named(name, device):
     for use in (ones(1).to, nbgrad.set_default_device, lambda name: zero(1, device=name)):
         with pytest.raises(RuntimeError, match=name):
             use(name)
-    assert place(nbgrad.empty(1)) == "cpu"
+    assert place(nbgrad.empty(1)) == device
 
 
 @crossings
@@ -147,26 +147,27 @@ def test_a_move_copies_and_keeps_the_layout(home, away):
 @cases(
     "move",
     {
-        "positional": lambda x: x.to("mock:1", float32),
-        "keywords": lambda x: x.to(dtype=float32, device="mock:1", non_blocking=True),
-        "like a tensor": lambda x: x.to(nbgrad.ones(1, device="mock:1")),
-        "type_as": lambda x: x.type_as(nbgrad.ones(1, device="mock:1")),
-        "as_tensor": lambda x: nbgrad.as_tensor(x, dtype=float32, device="mock:1"),
+        "positional": lambda x, where: x.to(where, float32),
+        "keywords": lambda x, where: x.to(dtype=float32, device=where, non_blocking=True),
+        "like a tensor": lambda x, where: x.to(nbgrad.ones(1, device=where)),
+        "type_as": lambda x, where: x.type_as(nbgrad.ones(1, device=where)),
+        "as_tensor": lambda x, where: nbgrad.as_tensor(x, dtype=float32, device=where),
     },
 )
-def test_a_move_may_also_cast_and_is_differentiable(move):
-    x = leaf([1.0, 2.0])
-    moved = move(x)
-    assert_on(moved, "mock:1", [1, 2])
+def test_a_move_may_also_cast_and_is_differentiable(move, last_accel):
+    x = leaf([1.0, 2.0], "cpu")
+    moved = move(x, last_accel)
+    assert_on(moved, last_accel, [1, 2])
     (moved * moved).sum().backward()
     assert_on(x.grad, "cpu", [2, 4])
     assert (moved.dtype, x.grad.dtype) == (float32, float64)
 
 
-def test_a_move_to_the_same_device_returns_the_tensor():
-    x = ones(2, device="mock:0")
-    assert x.to("mock") is x and x.to(x.device) is x and x.to(x) is x
-    x.to("mock", copy=True).zero_()
+def test_a_move_to_the_same_device_returns_the_tensor(accel):
+    kind = nbgrad.device(accel).type
+    x = ones(2, device=f"{kind}:0")
+    assert x.to(kind) is x and x.to(x.device) is x and x.to(x) is x
+    x.to(kind, copy=True).zero_()
     assert_on(x.cpu(), "cpu", [1, 1])
 
 
@@ -177,8 +178,8 @@ def test_a_tangent_moves_with_its_primal(home, away):
         assert_on(unpack_dual(moved).tangent, away, [3, 4])
 
 
-def test_accelerator_memory_reaches_numpy_only_by_force():
-    x = double([1, 2], "mock")
+def test_accelerator_memory_reaches_numpy_only_by_force(accel):
+    x = double([1, 2], accel)
     with pytest.raises(TypeError, match="cpu"):
         x.numpy()
     assert x.numpy(force=True).tolist() == [1, 2]
@@ -202,12 +203,14 @@ def test_accelerator_memory_reaches_numpy_only_by_force():
         "Linear": lambda **where: nbgrad.nn.Linear(2, 2, **where).weight,
     },
 )
-def test_factories_use_the_default_unless_told_otherwise(factory):
+@pytest.mark.host
+def test_factories_use_the_default_unless_told_otherwise(factory, accel, last_accel):
+    kind = nbgrad.device(accel).type
     assert place(factory()) == "cpu"
-    with nbgrad.device("mock"):
-        assert (place(factory()), place(factory(device="cpu"))) == ("mock:0", "cpu")
-    nbgrad.set_default_device("mock:1")
-    assert place(factory()) == "mock:1"
+    with nbgrad.device(kind):
+        assert (place(factory()), place(factory(device="cpu"))) == (f"{kind}:0", "cpu")
+    nbgrad.set_default_device(last_accel)
+    assert place(factory()) == last_accel
     nbgrad.set_default_device(None)
     assert place(factory()) == "cpu"
 
@@ -235,8 +238,8 @@ def test_the_default_belongs_to_a_thread():
     assert place(nbgrad.empty(1)) == "mock:1"
 
 
-def test_the_default_does_not_reach_what_is_made_from_a_tensor():
-    with nbgrad.device("mock"):
+def test_the_default_does_not_reach_what_is_made_from_a_tensor(accel):
+    with nbgrad.device(accel):
         x = nbgrad.from_numpy(np.ones(2))
         for made in (x, nbgrad.zeros_like(x), x.new_ones(1), x.new_tensor([1.0]), x + 1, x[[0]]):
             assert place(made) == "cpu"
@@ -257,8 +260,8 @@ def test_a_registered_back_end_holds_the_memory_and_runs_the_loops():
 
     methods = {name: delegate(name) for name in Backend.__abstractmethods__}
     register_backend("plugin", type("Plugin", (Backend,), methods)())
-    x = double([[1, 2], [3, 4]]).to("plugin").requires_grad_()
-    scale = leaf(2.0)
+    x = double([[1, 2], [3, 4]], "cpu").to("plugin").requires_grad_()
+    scale = leaf(2.0, "cpu")
     ((x @ x) * scale).sum().backward()
     assert_on(x.grad, "plugin", [[14, 22], [18, 26]])
     assert_on(scale.grad, "cpu", 54)
@@ -292,7 +295,7 @@ def test_mock_devices_of_another_type():
         register_mock_device("trio", count=4)
     with pytest.raises(ValueError, match="at least 1"):
         register_mock_device("none", count=0)
-    assert_on(ones(1, device="mock").to("trio:2") * double(2), "trio:2", [2])
+    assert_on(ones(1, device="mock").to("trio:2") * double(2, "cpu"), "trio:2", [2])
     with pytest.raises(RuntimeError, match="device"):
         ones(1, device="trio") + ones(1, device="mock")
 
@@ -300,33 +303,33 @@ def test_mock_devices_of_another_type():
 # Operands on different devices
 
 
-def test_a_cpu_scalar_may_meet_an_accelerator():
-    x, two = double([1, 2], "mock:1"), double(2)
+def test_a_cpu_scalar_may_meet_an_accelerator(last_accel):
+    x, two = double([1, 2], last_accel), double(2, "cpu")
     for result in (x * two, two * x, nbgrad.addcmul(x, two - 1, x), x.clone().mul_(two)):
-        assert_on(result, "mock:1", [2, 4])
-    assert_on(two * x[1], "mock:1", 4)
+        assert_on(result, last_accel, [2, 4])
+    assert_on(two * x[1], last_accel, 4)
 
 
 @pytest.mark.parametrize("new", [ones, zero])
 @pytest.mark.parametrize("compute", [operator.add, operator.mul, operator.truediv])
-@cases(
-    "mix",
-    {
-        "one element": ((1,), "cpu", "mock:0"),
-        "accelerator scalar": ((), "mock:0", "cpu"),
-        "two indices": ((), "mock:0", "mock:1"),
-    },
+@pytest.mark.parametrize(
+    ("size", "home", "away"),
+    [
+        pytest.param((1,), "cpu", "accel", id="one element"),
+        pytest.param((), "accel", "cpu", id="accelerator scalar"),
+        pytest.param((), "accel", "accel2", id="two indices"),
+    ],
+    indirect=["home", "away"],
 )
-def test_any_other_mix_is_refused_even_by_a_shortcut(mix, compute, new):
-    size, first, second = mix
+def test_any_other_mix_is_refused_even_by_a_shortcut(size, home, away, compute, new):
     for pair in (
-        (new(*size, device=first), ones(3, device=second)),
-        (new(3, device=second), ones(*size, device=first)),
+        (new(*size, device=home), ones(3, device=away)),
+        (new(3, device=away), ones(*size, device=home)),
     ):
         for operands in (pair, pair[::-1]):
             with pytest.raises(RuntimeError, match="device") as caught:
                 compute(*operands)
-            assert first in str(caught.value) and second in str(caught.value)
+            assert home in str(caught.value) and away in str(caught.value)
 
 
 @pytest.mark.parametrize("new", [ones, zero])
@@ -341,9 +344,9 @@ def test_any_other_mix_is_refused_even_by_a_shortcut(mix, compute, new):
         "in place": lambda a, b: b.add_(a),
     },
 )
-def test_other_operators_need_one_device(compute, new):
-    other = ones(2, 2, device="mock")
-    with pytest.raises(RuntimeError, match=r"cpu.*mock:0|mock:0.*cpu"):
+def test_other_operators_need_one_device(compute, new, accel):
+    other = ones(2, 2, device=accel)
+    with pytest.raises(RuntimeError, match=f"cpu.*{accel}|{accel}.*cpu"):
         compute(new(2, 2), other)
     assert other.tolist() == [[1, 1], [1, 1]]
 
@@ -360,24 +363,26 @@ def test_moving_a_zero_tensor_gives_an_ordinary_one(home, away):
 
 
 @pytest.mark.parametrize("compute", [operator.add, operator.mul])
-def test_a_shortcut_has_the_device_of_its_dense_twin(compute):
-    assert_on(compute(zero(), ones(2, device="mock:1")), "mock:1", [compute(0, 1)] * 2)
-    assert_on(compute(double(2), zero(2, device="mock:1")), "mock:1", [compute(2, 0)] * 2)
-    assert_on(compute(zero(), zero(2, device="mock:1")), "mock:1", [0, 0])
+def test_a_shortcut_has_the_device_of_its_dense_twin(compute, last_accel):
+    assert_on(compute(zero(), ones(2, device=last_accel)), last_accel, [compute(0, 1)] * 2)
+    assert_on(
+        compute(double(2, "cpu"), zero(2, device=last_accel)), last_accel, [compute(2, 0)] * 2
+    )
+    assert_on(compute(zero(), zero(2, device=last_accel)), last_accel, [0, 0])
 
 
 # Gradients that cross devices
 
 
-def test_a_cpu_scalar_parameter_trains_against_an_accelerator():
-    slope, offset = nbgrad.nn.Parameter(double(2)), nbgrad.nn.Parameter(double(1))
-    x = double([1, 2, 3], "mock")
+def test_a_cpu_scalar_parameter_trains_against_an_accelerator(accel):
+    slope, offset = nbgrad.nn.Parameter(double(2, "cpu")), nbgrad.nn.Parameter(double(1, "cpu"))
+    x = double([1, 2, 3], accel)
     for rounds in (1, 2):
         (offset + slope * x).sum().backward()
         assert_on(slope.grad, "cpu", 6 * rounds)
         assert_on(offset.grad, "cpu", 3 * rounds)
     nbgrad.optim.SGD([slope, offset], lr=0.5).step()
-    assert_on(offset + slope * x, "mock:0", [-6, -10, -14])
+    assert_on(offset + slope * x, accel, [-6, -10, -14])
 
 
 @crossings
@@ -389,10 +394,10 @@ def test_a_gradient_is_summed_and_cast_before_its_device_is_checked(home, away):
 
 
 @pytest.mark.parametrize("size", [(), (3,)])
-@pytest.mark.parametrize("away", ["cpu", "mock"])
+@pytest.mark.parametrize("away", ["cpu", "accel"], indirect=True)
 def test_a_wrong_shape_is_reported_before_a_wrong_device(size, away):
     with pytest.raises(RuntimeError, match=r"invalid gradient at index 0 - .*shape"):
-        with_gradient(leaf([1.0, 2.0]), ones(*size, device=away)).sum().backward()
+        with_gradient(leaf([1.0, 2.0], "cpu"), ones(*size, device=away)).sum().backward()
 
 
 @crossings
@@ -442,15 +447,15 @@ def test_the_gradient_given_to_backward_obeys_the_same_rules(home, away):
     assert x.grad.dtype is float64
 
 
-def test_the_move_comes_before_hooks_and_is_differentiable():
-    a, x, seen = leaf(2.0), leaf([1.0, 2.0, 3.0], "mock"), []
+def test_the_move_comes_before_hooks_and_is_differentiable(accel):
+    a, x, seen = leaf(2.0, "cpu"), leaf([1.0, 2.0, 3.0], accel), []
     a.register_hook(lambda g: seen.append(place(g)))
     (first,) = grad((x * a * a).sum(), a, create_graph=True)
     by_a, by_x = grad(first, (a, x))
     assert seen == ["cpu", "cpu"]
     assert_on(first, "cpu", 24)
     assert_on(by_a, "cpu", 12)
-    assert_on(by_x, "mock:0", [4, 4, 4])
+    assert_on(by_x, accel, [4, 4, 4])
 
 
 # Every operator
@@ -470,15 +475,20 @@ def results_and_gradients(op, arrays, device):
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)
-def test_an_accelerator_computes_what_the_cpu_does_and_keeps_it(op):
-    """The default is a third device, which shows up any temporary that is made there."""
+def test_an_accelerator_computes_what_the_cpu_does_and_keeps_it(op, last_accel):
+    """The default is a third device, which shows up any temporary that is made there.
+
+    One that runs the CPU's kernels must agree to the bit. Any other rounds in its own way.
+    """
+    same_kernels = isinstance(backend_of(nbgrad.device(last_accel)), CpuBackend)
+    compare = assert_equal if same_kernels else assert_close
     for arrays in op.arrays():
         expected = results_and_gradients(op, arrays, "cpu")
         with nbgrad.device("mock:0"):
-            got = results_and_gradients(op, arrays, "mock:1")
+            got = results_and_gradients(op, arrays, last_accel)
         for ours, on_cpu in zip(got, expected, strict=True):
             if nbgrad.is_tensor(on_cpu):
-                assert (place(ours), ours.dtype) == ("mock:1", on_cpu.dtype), arrays
-                assert_equal(ours, on_cpu, arrays)
+                assert (place(ours), ours.dtype) == (last_accel, on_cpu.dtype), arrays
+                compare(ours, on_cpu, arrays)
             else:
                 assert ours == on_cpu, arrays

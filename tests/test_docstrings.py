@@ -19,6 +19,7 @@ def modules_with_examples():
 
 
 @pytest.mark.parametrize("name", list(modules_with_examples()))
+@pytest.mark.host
 def test_examples(name):
     results = doctest.testmod(importlib.import_module(name), extraglobs={"nbgrad": nbgrad})
     assert results.attempted and not results.failed

@@ -3,9 +3,6 @@
 import pytest
 
 import nbgrad
-from nbgrad.testing import register_mock_device
-
-register_mock_device("mock", count=2)
 
 
 class Bare(nbgrad.Tensor):
@@ -18,11 +15,11 @@ class Intercepting(nbgrad.Tensor):
         return super().__torch_function__(func, types, args, kwargs or {})
 
 
-def ones(*size, device="cpu", dtype=nbgrad.float64):
+def ones(*size, device=None, dtype=nbgrad.float64):
     return nbgrad.ones(size, dtype=dtype, device=device)
 
 
-def leaf(*size, device="cpu"):
+def leaf(*size, device=None):
     return ones(*size, device=device).requires_grad_()
 
 
@@ -33,9 +30,9 @@ def assert_refused(x, grad, match, error=RuntimeError):
     assert x.grad is old
 
 
-@pytest.mark.parametrize("where", ["cpu", "mock:1"])
-def test_a_matching_tensor_is_kept_and_accumulated_into(where):
-    x, grad = leaf(2, device=where), ones(2, device=where)
+@pytest.mark.parametrize("home", ["cpu", "last_accel"], indirect=True)
+def test_a_matching_tensor_is_kept_and_accumulated_into(home):
+    x, grad = leaf(2, device=home), ones(2, device=home)
     x.grad = grad
     x.sum().backward()
     assert x.grad is grad and grad.tolist() == [2, 2]
@@ -51,18 +48,21 @@ def test_a_matching_tensor_is_kept_and_accumulated_into(where):
 @pytest.mark.parametrize(
     ("home", "away", "message"),
     [
-        ("cpu", "mock:0", "device type"),
-        ("mock:0", "cpu", "device type"),
-        ("mock:0", "mock:1", "mock:1.*mock:0"),
-        ("mock:1", "mock:0", "mock:0.*mock:1"),
+        ("cpu", "accel", "device type"),
+        ("accel", "cpu", "device type"),
+        ("accel", "accel2", "{away}.*{home}"),
+        ("accel2", "accel", "{away}.*{home}"),
     ],
+    indirect=["home", "away"],
 )
 def test_another_device_is_refused(home, away, message, cls, size):
+    message = message.format(home=home, away=away)
     assert_refused(leaf(*size, device=home), ones(*size, device=away).as_subclass(cls), message)
 
 
-@pytest.mark.parametrize("kind", ["cpu", "mock"])
-def test_a_device_without_an_index_is_the_current_one(kind):
+@pytest.mark.parametrize("home", ["cpu", "accel"], indirect=True)
+def test_a_device_without_an_index_is_the_current_one(home):
+    kind = nbgrad.device(home).type
     x = leaf(1, device=kind)
     x.grad = ones(1, device=f"{kind}:0")
     assert x.grad.device == x.device
@@ -89,11 +89,11 @@ def test_layouts_must_match_but_coo_suits_any():
                 assert_refused(x, grad, "layout")
 
 
-def test_a_coo_gradient_is_checked_like_any_other():
-    x = leaf(2, 2)
+def test_a_coo_gradient_is_checked_like_any_other(device, accel):
+    x, elsewhere = leaf(2, 2), accel if device == "cpu" else "cpu"
     assert_refused(x, ones(2, 1).to_sparse(), "size")
     assert_refused(x, ones(2, 2).to_sparse().float(), "dtype")
-    assert_refused(x, ones(2, 2).to_sparse().to("mock"), "device type")
+    assert_refused(x, ones(2, 2).to_sparse().to(elsewhere), "device type")
 
 
 def test_a_dense_gradient_accumulates_onto_a_sparse_one():

@@ -10,9 +10,7 @@ import pytest
 import nbgrad
 from nbgrad.autograd import Function, once_differentiable
 from nbgrad.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
-from nbgrad.testing import assert_close, register_mock_device
-
-register_mock_device("mock", count=2)
+from nbgrad.testing import assert_close
 
 F64, C128 = nbgrad.float64, nbgrad.complex128
 SPARSE = {
@@ -29,7 +27,7 @@ def fast(request):
     return request.param
 
 
-def leaf(data=(1.0, 2.0), dtype=F64, device="cpu"):
+def leaf(data=(1.0, 2.0), dtype=F64, device=None):
     return nbgrad.tensor(data, dtype=dtype, device=device, requires_grad=True)
 
 
@@ -93,15 +91,15 @@ def test_signatures_are_pytorchs(check, torch):
 
 
 @pytest.mark.parametrize("default", [nbgrad.device, global_default])
-def test_under_a_default_device(default, fast):
-    with default("mock:1"):
-        x = leaf(device=None)
+def test_under_a_default_device(default, fast, last_accel):
+    with default(last_accel):
+        x = leaf()
         assert gradcheck(cube, x, fast_mode=fast, check_forward_ad=True)
         assert gradgradcheck(cube, x, fast_mode=fast, check_fwd_over_rev=True)
 
 
-@pytest.mark.parametrize(("home", "default"), [("cpu", "mock:0"), ("mock:1", "cpu")])
-def test_probes_follow_the_input_and_the_function_keeps_the_default(home, default, fast):
+@pytest.mark.parametrize(("home", "away"), [("cpu", "accel"), ("last_accel", "cpu")], indirect=True)
+def test_probes_follow_the_input_and_the_function_keeps_the_default(home, away, fast):
     x, probes, defaults = leaf(device=home), set(), set()
 
     def f(t):
@@ -109,11 +107,11 @@ def test_probes_follow_the_input_and_the_function_keeps_the_default(home, defaul
         defaults.add(str(nbgrad.empty(1).device))
         return identity(lambda g: probes.add(str(g.device)) or g)(t)
 
-    with nbgrad.device(default):
+    with nbgrad.device(away):
         assert gradcheck(f, x, fast_mode=fast)
         assert not gradcheck(wrong, x, fast_mode=fast, raise_exception=False)
-        assert str(nbgrad.empty(1).device) == default
-    assert probes == {home} and defaults == {default}
+        assert str(nbgrad.empty(1).device) == away
+    assert probes == {home} and defaults == {away}
 
 
 @pytest.mark.parametrize("check", [gradcheck, gradgradcheck])
@@ -129,11 +127,11 @@ def test_the_global_generator_has_no_part(check):
 
 
 @pytest.mark.parametrize("layout", SPARSE)
-@pytest.mark.parametrize(("home", "default"), [("cpu", "mock:0"), ("mock:0", "cpu")])
-def test_sparse_inputs(layout, home, default, fast):
+@pytest.mark.parametrize(("home", "away"), [("cpu", "accel"), ("accel", "cpu")], indirect=True)
+def test_sparse_inputs(layout, home, away, fast):
     x = leaf([[1.0, 0.0], [2.0, 3.0], [0.0, 0.0]]).detach().to_sparse(**SPARSE[layout])
     x = x.to(home).requires_grad_()
-    with nbgrad.device(default):
+    with nbgrad.device(away):
         for masked, masked_grad in itertools.product([True, False], repeat=2):
 
             def f(t, masked_grad=masked_grad):
@@ -143,9 +141,9 @@ def test_sparse_inputs(layout, home, default, fast):
             assert passed == (masked or not masked_grad)
 
 
-def test_complex(fast):
+def test_complex(fast, device, accel):
     x = leaf([1 + 2j, 3 - 1j], C128)
-    with nbgrad.device("mock"):
+    with nbgrad.device(accel if device == "cpu" else "cpu"):
         for f in (lambda t: t * t.conj() * t, nbgrad.abs, lambda t: t.real * 1j):
             assert gradcheck(f, x, fast_mode=fast, check_forward_ad=True)
         assert gradgradcheck(cube, x, fast_mode=fast)
@@ -324,11 +322,11 @@ def test_assert_close_decides_as_pytorch_does(make, torch):
     assert outcome(nbgrad, make) is outcome(torch, make)
 
 
-def test_assert_close_says_where():
+def test_assert_close_says_where(accel):
     ours, theirs = nbgrad.tensor([1.0, 2.0]), nbgrad.tensor([1.0, 2.5])
     with pytest.raises(AssertionError, match=r"(?s)0.5 at index \(1,\).*item \['w'\]"):
         assert_close({"w": ours}, {"w": theirs})
     with pytest.raises(AssertionError, match=r"^TENSOR-LIKES"):
         assert_close(ours, theirs, msg=str.upper)
     with pytest.raises(AssertionError, match="device"):
-        assert_close(ours, ours.to("mock"))
+        assert_close(ours.cpu(), ours.to(accel))

@@ -63,7 +63,7 @@ def trials(rng, kinds):
         yield np.arange(np.prod(shape), dtype=float).reshape(shape), random_key(rng, shape, kinds)
 
 
-def key_for(key, device="cpu", lib=nbgrad):
+def key_for(key, device=None, lib=nbgrad):
     return tuple(make(k, device=device, lib=lib) if isinstance(k, np.ndarray) else k for k in key)
 
 

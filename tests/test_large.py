@@ -191,22 +191,37 @@ def test_gradients_of_scans_and_extremes(device, rng):
         assert_close(got, ties / ties.sum(dim, keepdims=True), (shape, dim))
 
 
-@pytest.mark.parametrize("layout", [contiguous, transposed, stepped])
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_gathers_and_scatters(dtype, layout, device, rng):
+def scatterings(rng, dtype, layout, device):
+    """A target, a source and an index with repeats, each with its form in NumPy, and a dim."""
     for shape in SHAPES:
-        x, a = draw(rng, shape, dtype, layout, device)
-        y, b = draw(rng, shape, dtype, layout, device)
+        target, source = (draw(rng, shape, dtype, layout, device) for _ in "ab")
         dim = int(rng.integers(len(shape)))
         at = rng.integers(shape[dim], size=shape)
         positions = list(np.indices(shape, sparse=True))
         positions[dim] = at
-        index, added, replaced = make(at, None, layout, device), a.copy(), a.copy()
-        np.add.at(added, tuple(positions), b)
-        replaced[tuple(positions)] = b  # the last of several writes stays
-        assert_equal(x.gather(dim, index), a[tuple(positions)], (shape, dim))
-        assert_equal(x.scatter_add(dim, index, y), added, (shape, dim))
-        assert_equal(x.scatter(dim, index, y), replaced, (shape, dim))
+        yield target, source, (make(at, None, layout, device), tuple(positions)), dim
+
+
+@pytest.mark.parametrize("layout", [contiguous, transposed, stepped])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_gathers_and_scatters(dtype, layout, device, rng):
+    for (x, a), (y, b), (index, positions), dim in scatterings(rng, dtype, layout, device):
+        added, replaced = a.copy(), a.copy()
+        np.add.at(added, positions, b)
+        replaced[positions] = b[positions]  # all writes to one place agree, so any may stay
+        assert_equal(x.gather(dim, index), a[positions], (a.shape, dim))
+        assert_equal(x.scatter_add(dim, index, y), added, (a.shape, dim))
+        source = make(b[positions], dtype, layout, device)
+        assert_equal(x.scatter(dim, index, source), replaced, (a.shape, dim))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("layout", [contiguous, transposed, stepped])
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_the_last_of_several_writes_stays(dtype, layout, device, rng):
+    for (x, a), (y, b), (index, positions), dim in scatterings(rng, dtype, layout, device):
+        a[positions] = b
+        assert_equal(x.scatter(dim, index, y), a, (a.shape, dim))
 
 
 def test_scatters_that_all_land_on_one_element(device):
@@ -328,6 +343,7 @@ def test_real_products_on_blas(layouts, device, rng, monkeypatch):
         "random": lambda x: nbgrad.randn(x.shape, generator=nbgrad.Generator()),
     },
 )
+@pytest.mark.host
 def test_results_do_not_depend_on_the_thread_count(compute, rng):
     x, results = make(rng.standard_normal((517, 613)), "float32"), set()
     for count in (1, 2, 5):

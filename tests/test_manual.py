@@ -14,6 +14,7 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.host
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks share their variables, and carry their own assertions."""
     monkeypatch.chdir(tmp_path)

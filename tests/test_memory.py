@@ -8,6 +8,8 @@ import nbgrad
 from nbgrad.backends.cpu import memory
 from nbgrad.backends.cpu.memory import POOLED_FROM
 
+pytestmark = pytest.mark.host
+
 
 @pytest.mark.parametrize("dtype", [name for name in DTYPES if name != "bfloat16"])
 @cases("view", {"whole": lambda a: a, "transposed": np.transpose, "window": lambda a: a[1:, ::2]})

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from helpers import values
 from numpy.testing import assert_allclose
 
 import nbgrad
@@ -190,7 +191,7 @@ def check_against_torch(function, *arrays):
         inputs = [tensor(array, lib, requires_grad=True) for array in arrays]
         output = function(lib, *inputs)
         output.backward(tensor(np.random.default_rng(1).random(tuple(output.shape)), lib))
-        results.append([each.detach().numpy() for each in (output, *(x.grad for x in inputs))])
+        results.append([values(each) for each in (output, *(x.grad for x in inputs))])
     for ours, theirs in zip(*results):
         assert_allclose(ours, theirs, rtol=1e-9, atol=1e-14, strict=True)
 
@@ -250,7 +251,7 @@ def test_no_targets(target):
     logits = tensor(np.ones((len(target), 3)), requires_grad=True)
     loss = F.cross_entropy(logits, tensor(target, dtype=nbgrad.int64), tensor([1.0, 2.0, 3.0]))
     loss.backward()
-    assert math.isnan(loss.item()) and not np.any(logits.grad.numpy())
+    assert math.isnan(loss.item()) and not np.any(values(logits.grad))
 
 
 @pytest.mark.parametrize(
@@ -262,10 +263,11 @@ def test_no_targets(target):
         ([0.0, 1.0], {}, RuntimeError, "float64"),
         ([0, 1], {"reduction": "all"}, ValueError, "'all'"),
         ([0, 1], {"label_smoothing": 2}, RuntimeError, "label_smoothing"),
-        ([0, 1], {"weight": tensor([1.0])}, RuntimeError, "3 classes"),
+        ([0, 1], {"weight": [1.0]}, RuntimeError, "3 classes"),
     ],
 )
 def test_cross_entropy_refuses(target, options, error, message):
+    options = {key: tensor(each) if key == "weight" else each for key, each in options.items()}
     with pytest.raises(error, match=message):
         F.cross_entropy(tensor(np.ones((2, 3))), tensor(target), **options)
 

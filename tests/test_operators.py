@@ -116,7 +116,12 @@ def test_meta_gives_the_same_shapes_and_dtypes(op):
         assert all(tensor.is_meta for tensor in outputs(inferred))
 
 
-@over(OPS)
+def on_host_if(names, ops):
+    """The rows, with those named kept to the CPU."""
+    return (pytest.param(op, marks=[pytest.mark.host] if op.name in names else []) for op in ops)
+
+
+@over(on_host_if({"scatter"}, OPS))  # with an index of zeros, the order of the writes decides
 def test_zero_tensors_match_their_dense_twins(op, device):
     for arrays in op.arrays("float64" if "float64" in op.dtypes else op.dtypes[0]):
         sample = arrays.tensors(device=device)
@@ -141,11 +146,16 @@ def test_views_share_memory_and_version(op, device):
             assert view._version == sample.args[0]._version
 
 
-@over(
+METHODS = [
     op
     for op in OPS
     if all(callable(getattr(each, op.name, None)) for each in (nbgrad, nbgrad.Tensor))
-)
+]
+
+
+@over(
+    on_host_if({"scatter_add", "index_add"}, METHODS)
+)  # the order of their sums shows in the bits
 def test_method_matches_function(op, device):
     sample = next(op.arrays()).tensors(device=device)
     first, *rest = sample.args

@@ -157,7 +157,9 @@ def test_bad_arguments(build, error, message):
 
 def test_loading_places_buffers_and_leaves_scalars():
     saved = train(optim.NAdam([leaf()])).state_dict()
-    pair = collections.namedtuple("pair", "counts norm")(nbgrad.tensor([1, 2]), leaf(1.0))
+    pair = collections.namedtuple("pair", "counts norm")(
+        nbgrad.tensor([1, 2]), leaf(1.0, device="cpu")
+    )
     saved["state"][0].update(step=3, extra={"pair": pair, "phase": "warmup"})
     optimizer = optim.NAdam([leaf(dtype=nbgrad.float16, device="meta")])
     optimizer.load_state_dict(saved)

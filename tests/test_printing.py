@@ -4,6 +4,8 @@ import pytest
 import nbgrad
 from nbgrad.autograd import forward_ad
 
+pytestmark = pytest.mark.host  # any other device adds its name to the text
+
 NAN, INF = float("nan"), float("inf")
 FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", *FLOATS]

@@ -66,6 +66,7 @@ def test_a_seed_decides_the_sequence(draw):
 
 @each_draw
 def test_a_generator_has_its_own_state(draw):
+    nbgrad.manual_seed(0)
     before = nbgrad.get_rng_state()
     generator = nbgrad.Generator().manual_seed(3)
     draw(generator=generator)
@@ -75,6 +76,17 @@ def test_a_generator_has_its_own_state(draw):
     for twin in (*twins, nbgrad.Generator().set_state(state)):
         assert_equal(draw(generator=twin), expected)
     assert_equal(nbgrad.get_rng_state(), before)
+    first = draw()  # the device may have a default generator that the state above leaves out
+    nbgrad.manual_seed(0)
+    assert_equal(first, draw())
+
+
+@pytest.mark.host
+@each_draw
+def test_the_default_generator_takes_the_state_of_another(draw):
+    generator = nbgrad.Generator().manual_seed(3)
+    draw(generator=generator)
+    state, expected = generator.get_state(), draw(generator=generator)
     nbgrad.set_rng_state(state)
     assert_equal(draw(), expected)
 

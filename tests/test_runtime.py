@@ -9,6 +9,7 @@ from processes import finish, run, start
 
 import nbgrad
 
+pytestmark = pytest.mark.host
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 

@@ -16,12 +16,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from helpers import make, values
 
 import nbgrad
 from nbgrad import nn
 from nbgrad.core.dtypes import BY_NAME
-
-nbgrad.testing.register_mock_device("mock", count=2)
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
 
@@ -43,9 +42,9 @@ def round_trip(obj, *args):
 def described(value):
     """Something to compare with ==, which tells types, NaN and -0.0 apart."""
     if isinstance(value, nbgrad.Tensor):
-        values = None if value.is_meta else repr(value.tolist())
+        elements = None if value.is_meta else repr(value.tolist())
         traits = value.shape, value.dtype, value.device, value.requires_grad, value.is_zerotensor()
-        return type(value), traits, values
+        return type(value), traits, elements
     if isinstance(value, dict):
         return type(value), [described(item) for item in value.items()]
     if isinstance(value, (list, tuple)):
@@ -54,7 +53,7 @@ def described(value):
 
 
 def matrix():
-    return nbgrad.from_numpy(np.arange(12.0).reshape(3, 4))
+    return make(np.arange(12.0).reshape(3, 4))
 
 
 @pytest.fixture
@@ -88,6 +87,7 @@ def version_1_contents():
     }
 
 
+@pytest.mark.host
 def test_version_1_still_opens():
     back = nbgrad.load(Path(__file__).parent / "data" / "version_1.safetensors")
     assert described(back) == described(version_1_contents())
@@ -102,14 +102,14 @@ def test_everything_through_a_path(path, mmap):
     assert path.read_bytes() == saved(contents)
     back = nbgrad.load(str(path), mmap=mmap, weights_only=True)
     assert described(back) == described(contents)
-    back["weight"].numpy()[...] = -1
+    back["weight"].fill_(-1)
     assert path.read_bytes() == saved(contents)
     nbgrad.save(None, path)
     assert described(back["dtypes"]) == described(contents["dtypes"])
 
 
 @pytest.mark.parametrize(
-    "make",
+    "build",
     [
         lambda: None,
         lambda: [{}, [], (), "", b"", "\ud800", 2**53, 10**5000, 0.1, complex(-0.0, math.nan)],
@@ -130,8 +130,8 @@ def test_everything_through_a_path(path, mmap):
         lambda: nn.Parameter(matrix(), requires_grad=False),
     ],
 )
-def test_round_trip(make):
-    assert described(round_trip(make())) == described(make())
+def test_round_trip(build):
+    assert described(round_trip(build())) == described(build())
 
 
 def test_numpy_scalars_become_python_values():
@@ -139,13 +139,14 @@ def test_numpy_scalars_become_python_values():
     assert described(round_trip(scalars)) == described([0.5, 2.0, 3, True, 1j, "a"])
 
 
-def test_zero_tensors_store_no_data():
+def test_zero_tensors_store_no_data(last_accel):
     data = saved(nbgrad._efficientzerotensor((2**28, 2**28), dtype=nbgrad.float64))
-    back = loaded(data, "mock:1")
-    assert len(data) < 300 and back._is_zerotensor() and str(back.device) == "mock:1"
+    back = loaded(data, last_accel)
+    assert len(data) < 300 and back._is_zerotensor() and str(back.device) == last_accel
     assert (back.shape, back.dtype) == ((2**28, 2**28), nbgrad.float64)
 
 
+@pytest.mark.host
 def test_read_only_memory_loads_writable():
     assert round_trip(nbgrad.from_numpy(np.frombuffer(bytes(8)))).add_(1).tolist() == [1]
 
@@ -177,19 +178,22 @@ def test_exchange_with_pytorch(torch, path):
         )
     save_file(theirs, path.with_suffix(".theirs"))
     back = nbgrad.load(path.with_suffix(".theirs"))
-    assert described({name: back[name] for name in ours}) == described(dict(ours))
+    assert described({name: back[name] for name in ours}) == described(
+        {name: tensor.cpu() for name, tensor in ours.items()}
+    )
 
 
-def test_file_from_another_writer():
-    data = safetensors.numpy.save({"w": matrix().numpy()}, {"format": "np"})
-    with nbgrad.device("mock:0"):
+def test_file_from_another_writer(accel, last_accel):
+    data = safetensors.numpy.save({"w": values(matrix())}, {"format": "np"})
+    with nbgrad.device(accel):
         back = loaded(data)
-    assert described(back) == described({"w": matrix()})
-    assert str(loaded(data, "mock:1")["w"].device) == "mock:1"
+    assert described(back) == described({"w": matrix().cpu()})
+    assert str(loaded(data, last_accel)["w"].device) == last_accel
 
 
-@pytest.mark.parametrize("map_location", [None, "mock:1", lambda t, _: t.to("mock:0")])
-def test_shared_memory_stays_shared(map_location):
+@pytest.mark.parametrize("mapping", ["none", "device", "function"])
+def test_shared_memory_stays_shared(mapping, accel, last_accel):
+    map_location = {"device": last_accel, "function": lambda t, _: t.to(accel)}.get(mapping)
     base, other = matrix(), matrix().t()
     obj = [base[:, 1], base.t(), base, base, other, other.detach()]
     column, transposed, whole, same, first, second = round_trip(obj, map_location)
@@ -200,19 +204,20 @@ def test_shared_memory_stays_shared(map_location):
 
 
 def test_only_what_is_viewed_is_written_and_only_once():
-    big = nbgrad.from_numpy(np.zeros(10_000))
+    big = make(np.zeros(10_000))
     assert len(saved(big[:10])) < 1000
     assert len(saved([big, big.detach(), big[5:]])) < big.nbytes + 1000
 
 
 def test_random_views_keep_their_values(rng):
-    base = nbgrad.from_numpy(np.arange(30.0))
+    base = make(np.arange(30.0))
     for _ in range(50):
         views = [base[start : start + rng.integers(12)] for start in rng.integers(30, size=6)]
         obj = {"top": views[0], "rest": views}
         assert described(round_trip(obj)) == described(obj)
 
 
+@pytest.mark.host
 def test_contiguous_data_is_not_copied(path):
     tensor = nbgrad.from_numpy(np.zeros(1 << 20))
     tracemalloc.start()
@@ -244,6 +249,17 @@ def test_map_location(map_location, expected):
     back = round_trip([nn.Parameter(matrix().to(where)) for where in devices], map_location)
     assert [str(t.device) for t in back] == [*expected, "meta"]
     assert all(type(t) is nn.Parameter and t.is_leaf and t.requires_grad for t in back)
+
+
+def test_map_location_crosses_to_and_from_an_accelerator(accel):
+    data = saved([matrix().cpu(), matrix().to(accel)])
+    for map_location, expected in [
+        (None, ["cpu", accel]),
+        ("cpu", ["cpu", "cpu"]),
+        (accel, [accel, accel]),
+        ({"cpu": accel, accel: "cpu"}, [accel, "cpu"]),
+    ]:
+        assert described(loaded(data, map_location)) == described(list(map(matrix().to, expected)))
 
 
 @pytest.mark.parametrize(
@@ -278,7 +294,7 @@ class OtherLayout(nbgrad.Tensor):
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    ("build", "message"),
     [
         (set, "set"),
         (lambda: {frozenset(): 1}, "frozenset"),
@@ -290,10 +306,10 @@ class OtherLayout(nbgrad.Tensor):
         (lambda: matrix().as_subclass(OtherLayout), "to_dense"),
     ],
 )
-def test_unsupported_values_are_located_before_writing(make, message):
+def test_unsupported_values_are_located_before_writing(build, message):
     buffer = io.BytesIO()
     with pytest.raises(TypeError, match=rf"obj\['extra'\]\[1\] .*{message}"):
-        nbgrad.save({"weight": matrix(), "extra": [0, make()]}, buffer)
+        nbgrad.save({"weight": matrix(), "extra": [0, build()]}, buffer)
     assert not buffer.getvalue()
 
 
@@ -353,7 +369,7 @@ def test_a_full_disk_leaves_the_old_file(path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:
         with pytest.raises(OSError) as caught:
-            nbgrad.save(nbgrad.from_numpy(np.zeros(10_000)), path)
+            nbgrad.save(make(np.zeros(10_000)), path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert caught.value.errno == errno.EFBIG
@@ -426,6 +442,7 @@ def test_inconsistent_files(edit, message):
         loaded(edited(**edit))
 
 
+@pytest.mark.host
 def test_unaligned_entries_are_read_not_mapped(path):
     path.write_bytes(edited())
     assert path.stat().st_size % 8

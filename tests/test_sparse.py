@@ -10,9 +10,6 @@ import pytest
 
 import nbgrad
 from nbgrad.autograd import Function, forward_ad, gradcheck, gradgradcheck
-from nbgrad.testing import register_mock_device
-
-register_mock_device("mock", count=2)
 
 F64 = nbgrad.float64
 MATRIX = np.array([[1.0, 0, 0, 2], [0, 0, 3, 0], [4, 5, 0, 0], [0, 0, 0, 0]])
@@ -62,17 +59,18 @@ def test_parts_and_text_match_pytorch(kind, sample, torch):
     data, dense_dim = SAMPLES[sample]
     ours, theirs = (convert(lib.tensor(data), kind, lib, dense_dim) for lib in (nbgrad, torch))
     assert [p.tolist() for p in parts(ours, kind)] == [p.tolist() for p in parts(theirs, kind)]
-    for method in ("_nnz", "sparse_dim", "dense_dim", "__repr__"):
+    for method in ("_nnz", "sparse_dim", "dense_dim"):
         assert getattr(ours, method)() == getattr(theirs, method)()
+    assert repr(ours.cpu()) == repr(theirs)
     assert (ours.is_sparse, ours.is_sparse_csr) == (theirs.is_sparse, theirs.is_sparse_csr)
 
 
 @pytest.mark.parametrize("sample", SAMPLES)
-@pytest.mark.parametrize(("home", "default"), [("cpu", "mock:0"), ("mock:1", "cpu")])
-def test_round_trips(kind, sample, home, default):
+@pytest.mark.parametrize(("home", "away"), [("cpu", "accel"), ("last_accel", "cpu")], indirect=True)
+def test_round_trips(kind, sample, home, away):
     data, dense_dim = SAMPLES[sample]
     x = nbgrad.tensor(data, device=home)
-    with nbgrad.device(default):
+    with nbgrad.device(away):
         made = convert(x, kind, dense_dim=dense_dim)
         construct = getattr(nbgrad, f"sparse_{kind}_tensor")
         twins = [construct(*parts(made, kind), x.shape, device=home), made.clone(), made.detach()]
@@ -84,12 +82,12 @@ def test_round_trips(kind, sample, home, default):
             assert dense(twin) == data.tolist() and twin.device == x.device
 
 
-def test_to(kind):
-    x = sparse(kind)
+def test_to(kind, last_accel):
+    x = sparse(kind).cpu()
     assert x.to(F64) is x and x.cpu() is x
-    moved = x.to("mock:1", nbgrad.float32)
+    moved = x.to(last_accel, nbgrad.float32)
     assert moved.layout is x.layout and moved.dtype is nbgrad.float32
-    assert {str(part.device) for part in parts(moved, kind)} == {"mock:1"}
+    assert {str(part.device) for part in parts(moved, kind)} == {last_accel}
     assert dense(moved) == MATRIX.tolist()
     assert "device='meta'" in repr(x.to("meta"))
 
@@ -195,7 +193,8 @@ def test_other_invalid_requests():
         lambda x: x.as_strided((1,), (1,)),
         lambda x: x.resize_(2),
         lambda x: x.reshape(-1),
-        *map(operator.methodcaller, ["sum", "t", "zero_", "contiguous", "tolist", "numpy"]),
+        *map(operator.methodcaller, ["sum", "t", "zero_", "contiguous", "tolist"]),
+        lambda x: x.cpu().numpy(),
         nbgrad.zeros_like,
     ],
 )
@@ -216,12 +215,13 @@ def test_no_method_corrupts_a_sparse_tensor():
             assert dense(x) == MATRIX.tolist(), name
 
 
-def test_gradients_through_construction_values_and_conversion(kind):
+def test_gradients_through_construction_values_and_conversion(kind, device, last_accel):
+    elsewhere = last_accel if device == "cpu" else "cpu"
     *indices, values = parts(sparse(kind), kind)
     construct = getattr(nbgrad, f"sparse_{kind}_tensor")
 
     def f(values):
-        x = construct(*indices, values, MATRIX.shape).to("mock:1").clone()
+        x = construct(*indices, values, MATRIX.shape).to(elsewhere).clone()
         x = x.coalesce() if x.is_sparse else x
         return x.values() ** 2, x.to_dense() ** 2, x.to_sparse_bsr((2, 2)).to_dense() ** 2
 

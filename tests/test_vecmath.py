@@ -32,7 +32,7 @@ IN_MPMATH = {
     "pow": operator.pow,
 }
 
-pytestmark = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+pytestmark = [pytest.mark.host, pytest.mark.parametrize("dtype", [np.float32, np.float64])]
 
 
 @pytest.fixture(autouse=True)

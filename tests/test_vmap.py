@@ -231,7 +231,7 @@ def test_a_function_may_batch_itself():
     class Doubled(nbgrad.autograd.Function):
         @staticmethod
         def forward(x):
-            return nbgrad.from_numpy(x.numpy() * 2)
+            return make(values(x) * 2)
 
         @staticmethod
         def setup_context(ctx, inputs, output):

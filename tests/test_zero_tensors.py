@@ -11,9 +11,6 @@ from helpers import DTYPES, INF, NAN, assert_close, assert_equal, cases, double,
 import nbgrad
 from nbgrad import complex128, float32, float64, int64
 from nbgrad.autograd.forward_ad import dual_level, make_dual, unpack_dual
-from nbgrad.testing import register_mock_device
-
-register_mock_device("mock", count=2)
 
 HUGE = (2**28, 2**28)  # no address space can hold this
 
@@ -160,9 +157,9 @@ def test_copies_are_ordinary(duplicate):
     assert_ordinary(duplicate(zero(2, 3)), values(duplicate(dense(2, 3))))
 
 
-def test_a_conversion_with_nothing_to_do_returns_the_tensor():
+def test_a_conversion_with_nothing_to_do_returns_the_tensor(device):
     z = zero(3)
-    assert z.to(float64) is z and z.to("cpu") is z and z.contiguous() is z
+    assert z.to(float64) is z and z.to(device) is z and z.contiguous() is z
 
 
 def test_lazy_flags_survive_views_and_shortcuts():
@@ -287,6 +284,7 @@ def test_reading():
         assert repr(zero(*size)) == repr(dense(*size))
 
 
+@pytest.mark.host
 def test_numpy_has_nothing_to_share():
     z = zero(2)
     for export in (z.numpy, lambda: np.asarray(z)):
@@ -379,13 +377,13 @@ def test_forward_mode_over_the_backward_of_a_mean(loss):
 
 @pytest.mark.parametrize("mode", [None, "trunc", "floor"])
 @pytest.mark.parametrize("method", ["div", "div_"])
-@pytest.mark.parametrize("device", ["cpu", "mock:1"])
-def test_forward_mode_of_division(method, mode, device):
+@pytest.mark.parametrize("home", ["cpu", "last_accel"], indirect=True)
+def test_forward_mode_of_division(method, mode, home):
     slopes = {(0,): [0.5, 0.25], (1,): [-1.75, 0.4375], (0, 1): [-1.25, 0.6875]}
     for duals, slope in slopes.items():
         with dual_level():
-            operands = double([7, -7], device), double([2, 4], device)
+            operands = double([7, -7], home), double([2, 4], home)
             top, bottom = (dual(x) if i in duals else x for i, x in enumerate(operands))
             result = getattr(top, method)(bottom, rounding_mode=mode)
             assert_close(tangent(result), [0, 0] if mode else slope)
-            assert tangent(result).device == nbgrad.device(device)
+            assert tangent(result).device == nbgrad.device(home)
