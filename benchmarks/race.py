@@ -3,13 +3,15 @@
     python -m benchmarks.race programs
     python -m benchmarks.race operators --match 'exp|sum'
     python -m benchmarks.race matmul --mean 1.0 --worst 0.8
+    python -m benchmarks.race operators --device cuda
 
 Each library runs in a process of its own, so that their thread pools do not fight, and the two
 take turns for several rounds. A ratio is PyTorch's time over nbgrad's: above 1, nbgrad is ahead.
 A wrong answer, an exception or a ratio under --mean or --worst fails the run.
 
-Peak memory is the process's high-water mark, the library's import included. Each program gets a
-fresh process. The cases of the other suites share one, so their peak covers the rows above too.
+Peak memory is the process's high-water mark, the library's import included. On the CPU, each
+program gets a fresh process. Other cases share one, so their peak covers the rows above too. On a
+GPU, a sample is many calls and then one wait for the device.
 """
 
 from __future__ import annotations
@@ -23,6 +25,7 @@ import re
 import resource
 import statistics
 import sys
+import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -38,6 +41,7 @@ SUITES = {
     "matmul": matmul.CASES,
     "transforms": transforms.CASES,
 }
+GPU_SUITES = SUITES | {"operators": operators.GPU_CASES}
 OURS, PEER = "nbgrad", "torch"
 
 PROBES = 512  # elements of each result that are compared
@@ -56,7 +60,7 @@ class Probe:
 
     @classmethod
     def of(cls, tensor) -> Probe:
-        array = tensor.detach().clone().numpy()  # the clone gives a zero tensor storage
+        array = tensor.detach().clone().cpu().numpy()  # the clone gives a zero tensor storage
         picks = np.random.default_rng(0).integers(array.size, size=PROBES)
         return cls(array.shape, array.dtype.name, array.flat[picks].astype(float))
 
@@ -119,10 +123,17 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
-def measure(case: Case, library: str) -> Run:
+def measure(case: Case, library: str, device: str = "cpu") -> Run:
     try:
-        call = case(importlib.import_module(library))
-        timer = timeit.Timer(call, "gc.enable()", globals={"gc": gc})  # users pay for collection
+        xp = importlib.import_module(library)
+        call = case(xp, device)
+
+        def clock() -> float:
+            if device != "cpu":
+                xp.cuda.synchronize()
+            return time.perf_counter()
+
+        timer = timeit.Timer(call, "gc.enable()", clock, {"gc": gc})  # users pay for collection
         first = timer.timeit(1)
         number = max(1, int(SAMPLE_SECONDS / (timer.timeit(2) / 2)))
         steady = min(timer.repeat(SAMPLES, number)) / number
@@ -131,31 +142,35 @@ def measure(case: Case, library: str) -> Run:
         return Run(error=f"{type(error).__name__}: {error}".splitlines()[0][:120])
 
 
-def measure_named(suite: str, name: str, library: str) -> Run:
-    return measure(SUITES[suite][name], library)
+def cases_of(suite: str, device: str) -> dict[str, Case]:
+    return (SUITES if device == "cpu" else GPU_SUITES)[suite]
 
 
-def run_round(suite: str, names: list[str], rows: dict[str, Row]) -> None:
+def measure_named(suite: str, name: str, library: str, device: str) -> Run:
+    return measure(cases_of(suite, device)[name], library, device)
+
+
+def run_round(suite: str, names: list[str], rows: dict[str, Row], device: str) -> None:
     spawn = multiprocessing.get_context("spawn")
     for library in (OURS, PEER):
         with ProcessPoolExecutor(1, spawn) as process:
             for name in names:
                 try:
-                    run = process.submit(measure_named, suite, name, library).result()
+                    run = process.submit(measure_named, suite, name, library, device).result()
                 except BrokenProcessPool:
                     sys.exit(f"{library} crashed in {name}")
                 rows[name].record(library, run)
 
 
-def race(suite: str, names: list[str], rounds: int, worst: float) -> dict[str, Row]:
+def race(suite: str, names: list[str], rounds: int, worst: float, device: str) -> dict[str, Row]:
     rows = {name: Row() for name in names}
-    groups = [[name] for name in names] if suite == "programs" else [names]
+    groups = [[name] for name in names] if (suite, device) == ("programs", "cpu") else [names]
     for group in groups * rounds:
-        run_round(suite, group, rows)
+        run_round(suite, group, rows, device)
     for _ in range(RETRIES):
         for name, row in rows.items():
             if not row.failure and row.ratio < worst:
-                run_round(suite, [name], rows)
+                run_round(suite, [name], rows, device)
     return rows
 
 
@@ -185,13 +200,14 @@ def main(argv: list[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--match", default="", help="only cases that this pattern finds")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each library (3)")
     parser.add_argument("--mean", type=float, default=0, help="geometric mean ratio to require")
     parser.add_argument("--worst", type=float, default=0, help="lowest ratio to require")
     args = parser.parse_args(argv)
     try:
-        names = [name for name in SUITES[args.suite] if re.search(args.match, name)]
+        names = [name for name in cases_of(args.suite, args.device) if re.search(args.match, name)]
     except re.error as error:
         parser.error(f"--match is not a regular expression: {error}")
     if not names:
@@ -200,7 +216,7 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("--rounds must be at least 1")
     if importlib.util.find_spec(PEER) is None:
         parser.error("PyTorch is not installed: pip install torch")
-    rows = race(args.suite, names, args.rounds, args.worst)
+    rows = race(args.suite, names, args.rounds, args.worst, args.device)
     return 0 if report(rows, args.mean, args.worst) else 1
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nbgrad
+from nbgrad.backends.cuda import memory as cuda_memory
 
 pytest.register_assert_rewrite("helpers", "processes")
 
@@ -16,10 +17,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", default="cpu", help="where the tests put tensors: cpu (default), cuda or mock"
     )
+    parser.addoption(
+        "--exact-blocks",
+        action="store_true",
+        help="do not round GPU allocations up, so that a memory checker sees every overrun",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "host: is about the CPU, so runs there whatever --device is")
+    config.addinivalue_line("markers", "alone: needs the GPU to itself, so is skipped under -n")
+    if config.getoption("exact_blocks"):
+        cuda_memory.block_size = lambda nbytes: max(4, nbytes + -nbytes % 4)  # atomics take words
     nbgrad.testing.register_mock_device("mock", count=2)
     name = config.getoption("device")
     try:
@@ -61,6 +70,23 @@ def accel2(accel, last_accel):
     if last_accel == accel:
         pytest.skip(f"needs another device like {accel}")
     return last_accel
+
+
+@pytest.fixture
+def gpu(accel, request):
+    """``--device``, for a test that is about CUDA. It may be the simulator."""
+    if not accel.startswith("cuda"):
+        pytest.skip("runs with --device cuda")
+    if request.node.get_closest_marker("alone") and hasattr(request.config, "workerinput"):
+        pytest.skip("needs the GPU to itself")
+    return accel
+
+
+@pytest.fixture
+def real_gpu(gpu):
+    if "simulator" in nbgrad.cuda.get_device_name(gpu):
+        pytest.skip("needs a real GPU")
+    return gpu
 
 
 def named_device(request):

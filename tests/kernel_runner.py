@@ -25,4 +25,6 @@ def run_kernel(function, *columns):
     operands = [Operand(TENSOR, argument, dtype, (1,)) for argument in [*range(count), RESULT]]
     loop = Loop(Body(write(count, value, dtype)), columns[0].shape, operands)
     backend = backend_of(where)
-    return backend.download(backend.compile(loop, Call(count, arrays[0]))(*arrays)._storage)
+    return backend.download(
+        backend.compile(loop, Call(count, arrays[0], device=where))(*arrays)._storage
+    )

@@ -611,6 +611,7 @@ TESTED_ELSEWHERE = {
         requires_grad retain_grad retains_grad set_grad_enabled""",
     "test_anomaly.py": "is_anomaly_enabled",
     "test_zero_tensors.py": "efficient_zeros is_conj is_neg is_zerotensor",
+    "test_cuda_runtime.py": "cuda get_device OutOfMemoryError",
     "test_memory.py": "data_ptr from_numpy numpy tolist",
     "test_large.py": "get_num_threads set_num_threads",
     "test_printing.py": "set_printoptions",

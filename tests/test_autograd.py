@@ -10,7 +10,7 @@ from helpers import INF, assert_close, cases, check_derivatives, double, leaf, m
 
 import nbgrad
 from nbgrad.autograd import grad
-from nbgrad.backends.cpu import launch
+from nbgrad.backends import launch
 from nbgrad.graph import plans
 
 

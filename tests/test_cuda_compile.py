@@ -109,7 +109,9 @@ def has_trigonometry(frame):
 
 def assert_no_float64(frames):
     for frame in frames:
-        assert has_trigonometry(frame) or not re.search(r"\t(?!ld|st|mov)\w[\w.]*\.f64", compiled(frame))
+        assert has_trigonometry(frame) or not re.search(
+            r"\t(?!ld|st|mov)\w[\w.]*\.f64", compiled(frame)
+        )
 
 
 def run_with_gradients(op, sample):

@@ -5,8 +5,8 @@ import pytest
 from helpers import DTYPES, assert_equal, cases
 
 import nbgrad
-from nbgrad.backends.cpu import memory
 from nbgrad.backends.cpu.memory import POOLED_FROM
+from nbgrad.backends.pool import Pool
 
 pytestmark = pytest.mark.host
 
@@ -108,10 +108,8 @@ def test_live_blocks_never_overlap(rng):
         assert all((array == owner).all() for owner, array in live.values())
 
 
-def test_a_full_pool_makes_room_for_the_sizes_in_use(monkeypatch):
-    pool = memory._Pool()
-    monkeypatch.setattr(memory, "_pool", pool)
-    monkeypatch.setattr(memory, "IDLE_LIMIT", 2**20)
-    for length in (2**18, 2**17):
-        nbgrad.empty(length)
+def test_a_full_pool_makes_room_for_the_sizes_in_use():
+    pool = Pool(bytearray, idle_limit=2**20)
+    for size in (2**20, 2**19):
+        pool.give_back(pool.take(size), size)
     assert {size: len(blocks) for size, blocks in pool.idle.items()} == {2**20: 0, 2**19: 1}

@@ -30,11 +30,11 @@ PRODUCTS = {
 }
 
 
-def product(left, right, transposed, dtype, xp):
+def product(left, right, transposed, dtype, xp, device="cpu"):
     rng = np.random.default_rng(0)
 
     def operand(shape, flip):
-        tensor = xp.from_numpy(rng.standard_normal(shape, dtype))
+        tensor = xp.from_numpy(rng.standard_normal(shape, dtype)).to(device)
         return tensor.mT.contiguous().mT if flip else tensor
 
     a, b = operand(left, "left" in transposed), operand(right, "right" in transposed)

@@ -7,6 +7,7 @@ import numpy as np
 from . import Case
 
 SIZES = {"small": (4, 8), "medium": (250, 400), "large": (2000, 3000)}
+HUGE = (8000, 6000)  # for a GPU, whose cache holds the others
 
 DENSE = {
     "add": "a + b",
@@ -42,12 +43,12 @@ DENSE = {
 ZERO = {"zero_mul": "zero * a", "zero_add": "zero + a"}
 
 
-def operator(expression, shape, xp):
+def operator(expression, shape, xp, device="cpu"):
     rng = np.random.default_rng(0)
     rows, columns = shape
 
     def positive(*size):
-        return xp.from_numpy(rng.uniform(0.1, 2, size).astype("float32"))
+        return xp.from_numpy(rng.uniform(0.1, 2, size).astype("float32")).to(device)
 
     operands = {
         "xp": lambda: xp,
@@ -56,9 +57,9 @@ def operator(expression, shape, xp):
         "row": lambda: positive(columns),
         "column": lambda: positive(rows, 1),
         "flipped": lambda: positive(columns, rows).T,
-        "picks": lambda: xp.from_numpy(rng.integers(rows, size=rows)),
+        "picks": lambda: xp.from_numpy(rng.integers(rows, size=rows)).to(device),
         "leaf": lambda: positive(rows, columns).requires_grad_(),
-        "zero": lambda: xp._efficientzerotensor(shape),
+        "zero": lambda: xp._efficientzerotensor(shape, device=device),
     }
     # Only the operands that the expression names are built, so the rest cost no memory.
     used = compile(expression, "<case>", "eval").co_names
@@ -72,3 +73,4 @@ CASES: dict[str, Case] = {
     for size, shape in SIZES.items()
     for name, expression in (DENSE | ZERO).items()
 }
+GPU_CASES = CASES | {f"{name}/huge": partial(operator, text, HUGE) for name, text in DENSE.items()}

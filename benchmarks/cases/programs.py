@@ -153,10 +153,10 @@ def transformer_block(xp, rng):
     return loss, params, [normal(rng, batch, length, width), mask]
 
 
-def value_and_grad(program, xp):
+def value_and_grad(program, xp, device="cpu"):
     loss, params, data = program(xp, np.random.default_rng(0))
-    params = [xp.from_numpy(array).requires_grad_() for array in params]
-    data = [xp.from_numpy(array) for array in data]
+    params = [xp.from_numpy(array).to(device).requires_grad_() for array in params]
+    data = [xp.from_numpy(array).to(device) for array in data]
 
     def call():
         value = loss(*params, *data)

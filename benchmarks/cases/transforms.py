@@ -10,15 +10,11 @@ from . import Case
 SIZES = ("small", "large")
 
 
-def normal(xp, rng, *shape, scale=1.0):
-    return xp.from_numpy((scale * rng.standard_normal(shape)).astype("float32"))
-
-
-def network(xp, rng, *widths):
+def network(normal, *widths):
     """A perceptron as a function of its weights and input, and some weights."""
     weights = []
     for m, n in pairwise(widths):
-        weights += [normal(xp, rng, m, n, scale=m**-0.5), normal(xp, rng, n, scale=0.1)]
+        weights += [normal(m, n, scale=m**-0.5), normal(n, scale=0.1)]
 
     def apply(weights, x):
         for w, b in zip(weights[:-2:2], weights[1::2]):
@@ -28,9 +24,9 @@ def network(xp, rng, *widths):
     return apply, weights
 
 
-def jvp(xp, rng, is_large):
+def jvp(xp, normal, is_large):
     """Most operators here have one dual operand and one constant."""
-    x, direction, a, b, c = (normal(xp, rng, 1_000_000 if is_large else 16) for _ in range(5))
+    x, direction, a, b, c = (normal(1_000_000 if is_large else 16) for _ in range(5))
 
     def function(x):
         return ((a * x + b).sin() * c - x / (2 + b * b)).tanh() * 3
@@ -38,18 +34,18 @@ def jvp(xp, rng, is_large):
     return lambda: xp.func.jvp(function, (x,), (direction,))
 
 
-def jacobian(transform, xp, rng, is_large):
+def jacobian(transform, xp, normal, is_large):
     width = 512 if is_large else 8
-    apply, weights = network(xp, rng, width, width, width, width)
-    function, x = getattr(xp.func, transform)(partial(apply, weights)), normal(xp, rng, width)
+    apply, weights = network(normal, width, width, width, width)
+    function, x = getattr(xp.func, transform)(partial(apply, weights)), normal(width)
     return lambda: function(x)
 
 
-def hessian(xp, rng, is_large):
+def hessian(xp, normal, is_large):
     """Of a regularised logistic regression's loss."""
     rows, columns = (2000, 200) if is_large else (20, 5)
-    x, w = normal(xp, rng, rows, columns), normal(xp, rng, columns, scale=0.1)
-    labels = (normal(xp, rng, rows) > 0).float()
+    x, w = normal(rows, columns), normal(columns, scale=0.1)
+    labels = (normal(rows) > 0).float()
 
     def loss(w):
         z = x @ w
@@ -59,10 +55,10 @@ def hessian(xp, rng, is_large):
     return lambda: function(w)
 
 
-def per_sample_gradients(xp, rng, is_large):
+def per_sample_gradients(xp, normal, is_large):
     batch, width = (256, 128) if is_large else (8, 8)
-    apply, weights = network(xp, rng, width, width, width, 4)
-    x, y = normal(xp, rng, batch, width), normal(xp, rng, batch, 4)
+    apply, weights = network(normal, width, width, width, 4)
+    x, y = normal(batch, width), normal(batch, 4)
 
     def loss(weights, x, y):
         return ((apply(weights, x) - y) ** 2).mean()
@@ -80,8 +76,13 @@ TRANSFORMS = {
 }
 
 
-def case(build, size, xp):
-    return build(xp, np.random.default_rng(0), size == "large")
+def case(build, size, xp, device="cpu"):
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, scale=1.0):
+        return xp.from_numpy((scale * rng.standard_normal(shape)).astype("float32")).to(device)
+
+    return build(xp, normal, size == "large")
 
 
 CASES: dict[str, Case] = {

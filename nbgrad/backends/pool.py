@@ -15,7 +15,7 @@ def size_class(nbytes: int) -> int:
 class Pool:
     """Idle blocks are dropped where keeping them would raise the peak by more than a quarter.
 
-    ``obtain(size)`` makes a block, which frees its memory when dropped, or raises MemoryError.
+    ``obtain(size)`` makes a block or raises MemoryError, and `discard` frees one.
     `give_back` runs wherever a storage dies, even inside `take`, so nothing here takes a lock: each
     block moves by one atomic list operation.
     """
@@ -36,13 +36,18 @@ class Pool:
             self.peak_bytes = self.lent_bytes
         return block
 
+    def discard(self, block: Any) -> None:
+        """By default, a block frees itself when it is dropped."""
+
     def give_back(self, block: Any, size: int) -> None:
         self.lent_bytes -= size
-        if size <= self.idle_limit:
-            if self.idle_bytes + size > self.idle_limit:  # or stale sizes would fill the pool
-                self.release(keep=self.idle_limit - size)
-            self.idle_bytes += size
-            self.idle.setdefault(size, []).append(block)
+        if self.idle_bytes + size > self.idle_limit:
+            if size > self.idle_limit:
+                self.discard(block)
+                return
+            self.release(keep=self.idle_limit - size)  # or stale sizes would fill the pool
+        self.idle_bytes += size
+        self.idle.setdefault(size, []).append(block)
 
     def _grow(self, size: int) -> Any:
         needed = self.lent_bytes + size
@@ -59,10 +64,11 @@ class Pool:
         for size, blocks in self.idle.copy().items():
             while self.idle_bytes > keep:
                 try:
-                    blocks.pop()
+                    block = blocks.pop()
                 except IndexError:
                     break
                 self.idle_bytes -= size
+                self.discard(block)
 
     def empty(self) -> None:
         self.release(keep=0)

@@ -24,7 +24,7 @@ class device:
 
     def __new__(cls, type: str | int | device, index: int | None = None) -> device:
         if isinstance(type, int) and not isinstance(type, bool) and index is None:
-            type, index = "cuda", type
+            return cls("cuda", type)
         if not isinstance(type, (str, device)):
             raise TypeError(f"a device is named by a string such as 'cpu', not by {type!r}")
         spelled = str(type) if index is None else f"{type}:{operator.index(index)}"

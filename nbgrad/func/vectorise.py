@@ -10,7 +10,7 @@ from nbgrad._tensor import Tensor
 from nbgrad.core.layout import as_int
 from nbgrad.func import trees
 from nbgrad.graph import batching
-from nbgrad.ops.generator import default_generator
+from nbgrad.ops.generator import bookmark
 from nbgrad.ops.joining import cat
 
 _RANDOMNESS = ("error", "same", "different")
@@ -52,10 +52,10 @@ def vmap(
             )
         size, chunks = sizes[0], []
         step = chunk_size or size or 1
-        state = default_generator.get_state() if randomness == "same" and step < size else None
+        rewind = bookmark() if randomness == "same" and step < size else None
         for start in range(0, size or 1, step):
-            if state is not None:
-                default_generator.set_state(state)
+            if rewind is not None:
+                rewind()
             level = batching.BatchLevel(min(step, size - start), randomness)
             samples = list(given)
             for i, batch in batches.items():

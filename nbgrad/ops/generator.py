@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -111,6 +112,20 @@ def seed() -> int:
 
 
 seed()
+
+
+def bookmark() -> Callable[[], None]:
+    """A function that puts every default generator back where it is now."""
+    states = [(each, each.get_state()) for each in (default_generator, *gpu_generators.values())]
+    made = dict(gpu_generators)
+
+    def rewind() -> None:
+        gpu_generators.clear()
+        gpu_generators.update(made)
+        for generator, state in states:
+            generator.set_state(state)
+
+    return rewind
 
 
 def next_stream(generator: Generator | None, where: Device) -> tuple[int, int]:

@@ -71,8 +71,9 @@ class RealGpu(Gpu):
         )
         self._kernels: dict[bytes, int] = {}
         self._opening, self._opened = threading.Lock(), None
-        # Held here because finalisers need them after the module's globals are gone.
-        self._free, self._wait = cu.cuMemFreeAsync, cu.cuStreamSynchronize
+        self._wait = (
+            cu.cuStreamSynchronize
+        )  # finalisers need it after the module's globals are gone
 
     def open(self) -> Handles:
         with self._opening:
@@ -80,8 +81,8 @@ class RealGpu(Gpu):
             return self._opened
 
     def _open(self) -> Any:
-        self.context = checked(cu.cuDevicePrimaryCtxRetain(self.device))  # as other libraries use
-        checked(cu.cuCtxPushCurrent(self.context))
+        context = checked(cu.cuDevicePrimaryCtxRetain(self.device))  # as other libraries use
+        checked(cu.cuCtxPushCurrent(context))
         try:
             # A blocking stream: it keeps order with the default one, where users' kernels run.
             self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_DEFAULT))
@@ -94,7 +95,7 @@ class RealGpu(Gpu):
         functions = [
             int(checked(cu.cuGetProcAddress(name, _INTERFACE, 0))[0]) for name in _FUNCTIONS
         ]
-        return Handles(int(self.context), int(self.stream), int(flags), *functions)
+        return Handles(int(context), int(self.stream), int(flags), *functions)
 
     def _new_pool(self) -> Any:
         """The driver's pool, under ours: it splits and joins blocks, and frees without waiting."""
@@ -109,7 +110,7 @@ class RealGpu(Gpu):
 
     def __enter__(self) -> Any:
         """Make the device current in this thread, for calls to NVIDIA's libraries."""
-        checked(cu.cuCtxPushCurrent(self.handles and self.context))
+        checked(cu.cuCtxPushCurrent(self.handles.context))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -140,7 +141,8 @@ class RealGpu(Gpu):
         return int(checked((status, address)))
 
     def free(self, address: int) -> None:
-        self._free(address, self.stream)
+        with self:
+            checked(cu.cuMemFreeAsync(address, self.stream))
 
     def drain(self) -> None:
         self._wait(self.stream)

@@ -64,11 +64,11 @@ class Gpu(abc.ABC):
 
     @abc.abstractmethod
     def free(self, address: int) -> None:
-        """Never raises, as finalisers call it."""
+        """It takes effect once the work so far is done."""
 
     @abc.abstractmethod
     def drain(self) -> None:
-        """Wait for our stream. Never raises either."""
+        """Wait for our stream. Never raises, as a finaliser calls it."""
 
     @abc.abstractmethod
     def trim(self) -> None:

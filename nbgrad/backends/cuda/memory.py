@@ -25,37 +25,26 @@ class OutOfMemoryError(RuntimeError):
 class Storage:
     """A flat array on a GPU. Launches read ``address`` in place, so it must sort first."""
 
-    __slots__ = ("address", "block", "dtype", "heap", "nbytes", "size")
-    block: Any  # what keeps the memory alive
+    __slots__ = ("address", "dtype", "heap", "loan", "nbytes", "size")
+    loan: _Borrowed  # if the memory is another library's; ``size`` is then 0
 
     def __init__(self, heap: Heap, size: int, nbytes: int, dtype: np.dtype[Any]) -> None:
         self.size = 0
         try:
-            block = self.block = heap.take(size)
+            self.address: int = heap.take(size)
         except MemoryError:
             raise heap.exhausted(nbytes) from None
-        self.address: int = block.address
         self.heap, self.size, self.nbytes, self.dtype = heap, size, nbytes, dtype
 
     def __del__(self) -> None:
         if self.size:
-            self.heap.give_back(self.block, self.size)
+            self.heap.give_back(self.address, self.size)
 
     def read(self, offset: int, length: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
         values = host.allocate(length, dtype)
         if length:
             self.heap.gpu.copy_out(values, self.address + offset * dtype.itemsize)
         return values
-
-
-class _Block:
-    __slots__ = ("address", "gpu")
-
-    def __del__(self) -> None:
-        self.gpu.free(self.address)
-
-    address: int
-    gpu: Gpu
 
 
 class _Borrowed:
@@ -73,16 +62,20 @@ def block_size(nbytes: int) -> int:
 
 
 class Heap(Pool):
+    """A block is a bare address. An object with a finaliser would be finalised along with any
+    storage that the cycle collector finds, though the pool has taken it back."""
+
     def __init__(self, gpu: Gpu) -> None:
         super().__init__(self._obtain, LARGEST_BLOCK)
         self.gpu = gpu
 
-    def _obtain(self, size: int) -> _Block:
+    def _obtain(self, size: int) -> int:
         if size > LARGEST_BLOCK:
             raise MemoryError
-        address, block = self.gpu.allocate(size), _Block()
-        block.address, block.gpu = address, self.gpu
-        return block
+        return self.gpu.allocate(size)
+
+    def discard(self, block: int) -> None:
+        self.gpu.free(block)
 
     def empty(self) -> None:
         super().empty()
@@ -91,8 +84,8 @@ class Heap(Pool):
     def exhausted(self, nbytes: int) -> OutOfMemoryError:
         free, total = self.gpu.memory_info()
         return OutOfMemoryError(
-            f"CUDA out of memory: you tried to allocate {nbytes:,} bytes. {self.gpu.where} has "
-            f"{total:,}, of which {free:,} are free and {self.lent_bytes:,} hold nbgrad's tensors."
+            f"CUDA out of memory: you tried to allocate {nbytes} bytes. {self.gpu.where} has "
+            f"{total}, of which {free} are free and {self.lent_bytes} hold nbgrad's tensors."
         )
 
     def allocator(self, length: int, dtype: np.dtype[Any]) -> Callable[[], Storage]:
@@ -101,6 +94,6 @@ class Heap(Pool):
 
     def borrow(self, address: int, nbytes: int, dtype: np.dtype[Any], owner: object) -> Storage:
         storage = object.__new__(Storage)
-        storage.size, storage.block, storage.heap = 0, _Borrowed(self.gpu, owner), self
+        storage.size, storage.loan, storage.heap = 0, _Borrowed(self.gpu, owner), self
         storage.address, storage.nbytes, storage.dtype = address, nbytes, dtype
         return storage

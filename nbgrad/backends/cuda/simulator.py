@@ -84,7 +84,7 @@ class SimulatedGpu(Gpu):
         return 0
 
     def error(self, reason: int) -> BaseException:
-        return vars(self.failure).pop("error")
+        return vars(self.failure).pop("error", KeyboardInterrupt())  # that alone can escape
 
     def allocate(self, nbytes: int) -> int:
         if nbytes > self.memory_info()[0]:
@@ -110,7 +110,7 @@ class SimulatedGpu(Gpu):
     def mark(self, timed: bool, blocking: bool) -> Mark:
         return _Moment()
 
-    def synchronize(self, *stream: int) -> None:
+    def synchronize(self, stream: int = 0) -> None:
         """A launch has ended when it returns, and freed memory is gone at once."""
 
     drain = trim = follow = synchronize

@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
     nest: Callable[[Frame], None]
     body: Body
     geometry: Geometry
-    index: DType  # of coordinates and offsets
+    index_dtype: DType  # of coordinates and offsets
     itemsizes: tuple[int, ...]  # per operand; 0 for one that is passed by value
     steps: tuple[tuple[int | None, ...], ...]  # strides by dimension; None for a run-time one
     folded: int = 0  # so many of the first dimensions
@@ -62,7 +62,7 @@ class Passing(NamedTuple):
     """Where a parameter's value comes from: see `tables.PASSING`."""
 
     way: int
-    operand: int = 0
+    operand: int = -1
     datum: int | Quantity = 0
 
 
@@ -86,9 +86,9 @@ class Frame:
         self.program = Program(kernel.nest.__name__, kernel.geometry.threads)
         self.passings: list[Passing] = []
         self._named: dict[Hashable, Expr] = {}
-        self.zero = constant(0, kernel.index)
+        self.zero = constant(0, kernel.index_dtype)
         self.thread, self.block, self.blocks = (
-            each.cast(kernel.index)
+            each.cast(kernel.index_dtype)
             for each in (self.program.thread, self.program.block, self.program.blocks)
         )
         kernel.nest(self)
@@ -101,7 +101,7 @@ class Frame:
         return self._named[name]
 
     def number(self, quantity: Quantity, name: Hashable = None) -> Expr:
-        return self._parameter(self.kernel.index, Passing(t.AS_CONSTANT, 0, quantity), name)
+        return self._parameter(self.kernel.index_dtype, Passing(t.AS_CONSTANT, -1, quantity), name)
 
     def count(self, *dims: int) -> Expr:
         return self.number(lambda job: job.count(dims), ("count", dims))
@@ -135,7 +135,7 @@ class Frame:
     def divider(self, divisor: Quantity) -> Callable[[Expr], tuple[Expr, Expr]]:
         """A function from an index to its quotient and remainder."""
         size = self.number(divisor)
-        if self.kernel.index is int64:
+        if self.kernel.index_dtype is int64:
             return lambda index: (index.quotient(size), index.residue(size))
         # Below 2^31, multiplying by a rounded-up reciprocal is exact, and far quicker.
         shift = self.number(lambda job: 31 + log2_ceil(divisor(job)))

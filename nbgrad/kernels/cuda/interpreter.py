@@ -45,6 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "cast": lambda a: a,
     "fma": _fma,
     "erf": math.erf,
+    "pow": lambda a, b: np.power([a, a], [b, b])[0],  # for one exponent, NumPy takes shortcuts
     "from_half": lambda bits: bits.view(np.float16),
     "to_half": lambda value: np.float16(value).view(np.int16),
 }

@@ -13,6 +13,8 @@ import numpy as np
 from nbgrad.kernels import cache
 from nbgrad.kernels.cuda.program import Program
 
+vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy 2.5, but numba-cuda needs it
+
 
 @functools.cache
 def _toolchain() -> bytes:
@@ -26,7 +28,6 @@ def entry_name(program: Program) -> str:
 
 
 def ptx(program: Program, capability: tuple[int, int]) -> str:
-    vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy 2.5, but numba-cuda needs it
     from nbgrad.kernels.cuda import nvvm
 
     text = nvvm.to_ptx(program, capability)

@@ -48,7 +48,7 @@ def positions(count: int) -> Loop:
 
 def merge(frame: Frame) -> None:
     """Merge sorted runs, several at a time. The two numbers are powers of two, as logarithms."""
-    program, length, index = frame.program, frame.count(0), frame.kernel.index
+    program, length, index = frame.program, frame.count(0), frame.kernel.index_dtype
     run_bits, ways_bits = (frame.value(loops.read(i, int64)).cast(index) for i in (2, 3))
     first, stride = frame.block * program.threads + frame.thread, frame.blocks * program.threads
     with program.counting(first, frame.count(0, 1), stride) as flat:
