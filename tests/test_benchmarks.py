@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nbgrad
-from benchmarks import bench_autograd, bench_programs, bench_startup, race
+from benchmarks import bench_autograd, bench_cuda, bench_programs, bench_startup, race
 from benchmarks.cases import matmul, operators, programs, transforms
 
 pytestmark = pytest.mark.host  # the cases and the race go through NumPy
@@ -60,6 +60,12 @@ def test_asv_benchmark_runs(suite, params):
     instance = suite()
     instance.setup(*params)
     instance.run_batch()
+
+
+def test_asv_skips_cuda_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(nbgrad.cuda, "is_available", lambda: False)
+    with pytest.raises(NotImplementedError):
+        bench_cuda.Operators().setup("add/small")
 
 
 def test_first_call_runs():

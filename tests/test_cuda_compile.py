@@ -43,6 +43,9 @@ class Recorder(CpuBackend):
     multiplies_narrow_floats = CudaBackend.multiplies_narrow_floats
     polar_factors = CudaBackend.polar_factors
 
+    def __init__(self):
+        self.steps = []
+
     def compile(self, loop, call):
         self.steps += schedule(loop, call.argument_count, AS_IF_LARGE)
         return super().compile(loop, call)

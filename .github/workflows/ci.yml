@@ -30,6 +30,22 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  # Set the repository variable GPU_RUNNER to the label of a runner with an NVIDIA GPU. Pull requests
+  # from forks are left out, as they would run their own code on that machine.
+  cuda:
+    if: >-
+      vars.GPU_RUNNER != '' &&
+      (github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository)
+    runs-on: ${{ vars.GPU_RUNNER }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: python -m pip install ".[cuda,test]" torch==2.13.0
+      - run: .ci/gpu
+
   compare:
     if: github.event_name == 'pull_request'
     runs-on: ubuntu-latest

@@ -25,7 +25,7 @@ from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.graph.plans import refuse_sparse
 from nbgrad.ops import cuda_arrays, host
-from nbgrad.ops.scalars import as_fill_value, as_number, as_real
+from nbgrad.ops.scalars import as_fill_value, as_number, as_real, in_kind_of
 from nbgrad.primitives import generated
 
 if TYPE_CHECKING:
@@ -95,11 +95,11 @@ def _filled(value: Any) -> Maker:
 
 
 def _zeros(spec: Spec) -> Tensor:
-    return convert(0.0, spec)
+    return convert(in_kind_of(0, spec.dtype), spec)
 
 
 def _ones(spec: Spec) -> Tensor:
-    return convert(1.0, spec)
+    return convert(in_kind_of(1, spec.dtype), spec)
 
 
 def empty(*sizes: Any, size: Any = None, **options: Any) -> Tensor:

@@ -26,7 +26,7 @@ from nbgrad.graph.naming import named
 from nbgrad.ops import elementwise
 from nbgrad.ops.conversion import detach
 from nbgrad.ops.creation import shape_argument
-from nbgrad.ops.scalars import as_fill_value
+from nbgrad.ops.scalars import as_fill_value, in_kind_of
 from nbgrad.primitives import copies
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def fill_(self: Tensor, value: Any) -> Tensor:
 
 def zero_(self: Tensor) -> Tensor:
     """Set every element to zero."""
-    return copies.fill.in_place(self, 0.0)
+    return copies.fill.in_place(self, in_kind_of(0, self._spec.dtype))
 
 
 def foreach_add_(tensors: Sequence[Tensor], other: Any, *, alpha: Any = 1) -> None:

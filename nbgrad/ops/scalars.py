@@ -67,12 +67,17 @@ def check_integer_operand(number: Any, beside: Any) -> None:
         check_fits(number, beside._spec.dtype)
 
 
+def in_kind_of(whole: int, dtype: DType) -> int | float:
+    """An int as a float for an inexact dtype, so that both spellings share one kernel."""
+    return float(whole) if dtype.kind > INTEGER else whole
+
+
 def as_fill_value(value: Any, dtype: DType, function: str) -> Any:
     """A number that fits ``dtype``, or a 0-dim tensor."""
     if not isinstance(value, AnyTensor):
         value = as_number(value, f"{function}(): the value")
         check_fits(value, dtype)
-        return float(value) if type(value) is int and dtype.kind > INTEGER else value
+        return in_kind_of(value, dtype) if type(value) is int else value
     if value._spec.ndim:
         raise RuntimeError(
             f"{function} only supports a 0-dimensional value tensor, but got one of shape "
