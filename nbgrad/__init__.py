@@ -58,6 +58,7 @@ from nbgrad.core.layout import Size
 from nbgrad.core.promotion import can_cast, promote_types
 from nbgrad.func import vmap
 from nbgrad.graph import overrides as _overrides
+from nbgrad.jit import CaptureError, compile, explain
 from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
 from nbgrad.ops.conversion import clone, detach, resolve_conj, resolve_neg
 from nbgrad.ops.creation import (

@@ -13,8 +13,8 @@ from nbgrad.core import dtypes, formats
 from nbgrad.core.devices import device as Device
 from nbgrad.core.layout import Size
 from nbgrad.core.spec import BATCHED, SPARSE
-from nbgrad.graph import batching, mutation, overrides
-from nbgrad.graph.base import TensorBase, as_class, set_tensor_class
+from nbgrad.graph import batching, capture, mutation, overrides
+from nbgrad.graph.base import TensorBase, as_class, set_tensor_class, version_of
 from nbgrad.graph.families.maps import convert, copy_beside
 from nbgrad.ops import (
     conversion,
@@ -98,12 +98,14 @@ class Tensor(TensorBase):
         return -1 if self.device.index is None else self.device.index
 
     def storage_offset(self) -> builtins.int:
+        capture.pin_offsets()
         return self._offset
 
     @property
     def _version(self) -> builtins.int:
         """The number of in-place writes to this tensor's memory, through it or any view."""
-        return self._aliases.version if self._aliases else 0
+        capture.interrupt("it reads a tensor's version")
+        return version_of(self)
 
     layout = property(entries.layout_of)
     is_sparse = property(lambda self: self.layout is formats.sparse_coo)

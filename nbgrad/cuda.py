@@ -71,14 +71,16 @@ def current_device() -> int:
 
 
 def set_device(device: Any) -> None:
-    current.index = _gpu(device).where.index or 0
+    """Choose what ``"cuda"`` means in this thread. A negative index changes nothing."""
+    if not (type(device) is int and device < 0):
+        current.index = _gpu(device).where.index or 0
 
 
 class device:
     """Make a GPU the current one, for a block."""
 
     def __init__(self, device: Any) -> None:
-        self.chosen = _gpu(device).where
+        self.chosen = -1 if device is None else device
 
     def __enter__(self) -> None:
         self.before = current.index

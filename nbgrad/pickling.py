@@ -14,6 +14,7 @@ from nbgrad.backends.base import Extent
 from nbgrad.core import dtypes
 from nbgrad.core.spec import READONLY, TRACKING, ZERO, spec_of
 from nbgrad.graph.base import Aliases, alias, allocate, as_class, make, zero_tensor
+from nbgrad.graph.capture import interrupt
 from nbgrad.ops import host
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ def deep_copy(self: Tensor, memo: dict[Any, Any]) -> Tensor:
             "Only Tensors created explicitly by the user (graph leaves) support the deepcopy "
             "protocol: use detach().clone()"
         )
+    interrupt("it deep-copies a tensor")
     spec, storage = self._spec, self._storage
     key = "storage", id(storage)
     if key not in memo:

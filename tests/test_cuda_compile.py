@@ -46,12 +46,13 @@ class Recorder(CpuBackend):
     def __init__(self):
         self.steps = []
 
-    def compile(self, loop, call):
-        self.steps += schedule(loop, call.argument_count, AS_IF_LARGE)
-        return super().compile(loop, call)
+    def stages(self, loop, argument_count, where):
+        self.steps += schedule(loop, argument_count, AS_IF_LARGE)
+        return super().stages(loop, argument_count, where)
 
-    def compile_product(self, given, call):
+    def product_stages(self, given, argument_count, where):
         self.steps.append(product.tiled(given.shape, list(given[1:]), AS_IF_LARGE))
+        return []
 
     def argsort_rows(self, storage, rows, length):
         dtype = nbgrad.from_numpy(storage).dtype

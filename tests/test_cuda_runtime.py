@@ -77,7 +77,9 @@ def test_the_current_device_is_per_thread(gpu, accel2):
     assert x.to("cuda").get_device() == 0
     with cuda.device(1):
         assert x.to("cuda").get_device() == nbgrad.ones(1).get_device() == 1
-        assert (x.cuda(0).cuda() + 1).get_device() == 0
+        assert ((x.cuda(0) + 1).get_device(), x.cuda(0).cuda().get_device()) == (0, 1)
+        with cuda.device(-1):  # as `get_device` gives for a CPU tensor
+            assert cuda.current_device() == 1
         assert ThreadPoolExecutor(1).submit(cuda.current_device).result() == 0
     assert cuda.current_device() == 0
 
@@ -216,6 +218,12 @@ def test_the_array_interface_shares_memory(dtype, gpu):
     assert alive() is not None
     del shared
     assert alive() is None
+
+
+def test_an_unaligned_array_cannot_be_viewed_as_a_wider_dtype(gpu):
+    shared = nbgrad.as_tensor(foreign(nbgrad.ones(9, device=gpu)[1:]))
+    with pytest.raises(RuntimeError, match="cannot view"):
+        shared.view(nbgrad.float64)
 
 
 def test_a_read_only_array_stays_so(gpu):

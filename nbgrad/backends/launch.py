@@ -5,6 +5,7 @@ For a GPU too: there the grid's kernel is a host function that queues the work.
 
 from __future__ import annotations
 
+import abc
 import ctypes
 import functools
 from array import array
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbgrad.backends.base import Array, Call, Launch
+from nbgrad.backends.base import Array, Backend, Call, Launch, Product
 from nbgrad.core import layout
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import COMPLEX, FLOATING
@@ -21,7 +22,7 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import spec_of
 from nbgrad.kernels.cpu import jit, pool
 from nbgrad.kernels.cpu import tables as t
-from nbgrad.kernels.cpu.grid import Stage, empty_grid
+from nbgrad.kernels.cpu.grid import RELEASE_GIL_ABOVE_NS, Grid, Stage, empty_grid
 from nbgrad.kernels.loop import NUMBER, POSITION, RESULT, Loop, Operand
 
 _METH_FASTCALL = 0x80
@@ -67,44 +68,118 @@ def _slot_words(cls: type) -> int:
 
 
 @functools.cache
-def _runtime() -> tuple[int, int]:
-    """The addresses of the entry point's `PyMethodDef` and of NumPy's array constructor."""
+def _definition(name: str) -> int:
+    """The address of the `PyMethodDef` of an entry point."""
     slots = _word_of(Array, "_storage"), _word_of(Array, "_offset")
 
     def define() -> Any:
         from nbgrad.kernels.cpu import entry
 
-        return entry.define(*slots)
+        return entry.define(*slots) if name == "launch" else entry.switch
 
-    code = jit.address(f"launch {slots}", define, c_convention=True)
+    code = jit.address(f"{name} {slots}", define, c_convention=True)
     definition = pool.permanent_words(5)
-    name = ctypes.addressof(definition) + 4 * 8
-    ctypes.memmove(name, b"launch", 6)
-    definition[:4] = [name, code, _METH_FASTCALL, 0]
+    text = ctypes.addressof(definition) + 4 * 8
+    ctypes.memmove(text, b"launch", 6)
+    definition[:4] = [text, code, _METH_FASTCALL, 0]
+    return ctypes.addressof(definition)
+
+
+@functools.cache
+def _array_constructor() -> int:
     numpy_api = capsule_pointer(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
-    constructor = ctypes.c_size_t.from_address(numpy_api + 8 * _NEW_FROM_DESCR).value
-    return ctypes.addressof(definition), constructor
+    return ctypes.c_size_t.from_address(numpy_api + 8 * _NEW_FROM_DESCR).value
 
 
-def _source(operand: Operand) -> list[int]:
-    """The words of an operand's record that say where its first element is."""
+def switch(choices: list[Any]) -> Launch:
+    """A function that calls ``choices[0]``, or ``choices[1]`` while ``choices[2]`` is set."""
+    return _new_function(_definition("switch"), choices, None)
+
+
+class Source(NamedTuple):
+    """Where an operand's first element is, as its record in `tables`."""
+
+    source: int = t.FROM_NOWHERE
+    argument: int = 0  # or which of the new arrays
+    itemsize: int = 0
+    byte_offset: int = 0
+    byte_span: int = 0  # for the check on overlap
+    aliasing: int = t.MUST_BE_APART
+    storage_class: int = 0
+
+
+def number_source(argument: int, dtype: DType) -> Source:
+    return Source(_NUMBER_SOURCES.get(dtype.kind, t.FROM_INT), argument)
+
+
+class New(NamedTuple):
+    """Storage that a launch allocates. With a prototype, it is returned as an array like that."""
+
+    memory: Memory
+    length: int
+    dtype: DType
+    prototype: Array | None = None
+
+
+def native_function(
+    grid: Grid,
+    sources: Sequence[Source],
+    news: Sequence[New],
+    argument_count: int,
+    on_failure: Launch,
+    keep: object = None,
+) -> Launch:
+    """``on_failure`` is given the reason, then the arguments. Those with prototypes come first."""
+    if max(len(sources), argument_count) > t.MAX_OPERANDS:
+        raise RuntimeError(f"a launch takes at most {t.MAX_OPERANDS} operands, got {len(sources)}")
+    table = [0] * t.LAUNCH_HEADER
+    table[t.LAUNCH_GRID], table[t.LAUNCH_POOL] = grid.table.buffer_info()[0], pool.ADDRESS
+    table[t.RELEASES_GIL] = grid.nanoseconds > RELEASE_GIL_ABOVE_NS
+    table[t.ARGUMENT_COUNT], table[t.ON_FAILURE] = argument_count, id(on_failure)
+    table[t.ARRAY_CLASS], table[t.NDARRAY_CLASS] = id(Array), id(np.ndarray)
+    table[t.NEW_NDARRAY], table[t.NONE] = _array_constructor(), id(None)
+    table[t.WRITES_ARGUMENT] = any(source.aliasing == t.IS_WRITTEN for source in sources)
+    table[t.NEW_COUNT] = len(news)
+    table[t.RETURNED] = sum(new.prototype is not None for new in news)
+    for source in sources:
+        table += source
+    allocators = [new.memory.allocator(new.length, new.dtype.numpy) for new in news]
+    for (_, length, dtype, prototype), allocator in zip(news, allocators):
+        words = 0 if prototype is None else _slot_words(type(prototype))  # type: ignore[arg-type]
+        table += [id(prototype), words, id(allocator) if allocator else 0, id(dtype.numpy), length]
+    # The function owns this tuple, and so everything that the table points to.
+    owner = (array("q", table).tobytes(), grid, on_failure, news, allocators, keep)
+    return _new_function(_definition("launch"), owner, None)
+
+
+def within(context: Any, launch: Launch) -> Launch:
+    def run(*arguments: Any) -> Any:
+        with context:
+            return launch(*arguments)
+
+    return run
+
+
+def _source(operand: Operand, memory: Memory) -> Source:
     if operand.kind == POSITION:
-        return [t.FROM_NOWHERE, 0, 0, operand.offset]
+        return Source(byte_offset=operand.offset)
     if operand.kind == NUMBER:
-        return [_NUMBER_SOURCES.get(operand.dtype.kind, t.FROM_INT), operand.argument, 0, 0]
-    source = t.FROM_RESULT if operand.argument == RESULT else t.FROM_ARRAY
+        return number_source(operand.argument, operand.dtype)
     size = operand.dtype.itemsize
-    return [source, operand.argument, size, operand.offset * size]
+    if operand.argument == RESULT:
+        return Source(t.FROM_RESULT, 0, size, operand.offset * size)
+    kind = id(np.ndarray if operand.on_host else memory.storage_class)
+    return Source(t.FROM_ARRAY, operand.argument, size, operand.offset * size, storage_class=kind)
 
 
-def _aliasing(operand: Operand, target: Operand, shape: layout.Shape) -> int:
-    in_step = (
+def is_in_step(operand: Operand, target: Operand, shape: layout.Shape) -> bool:
+    """Whether, from one address, each element would be read just where it is written."""
+    return (
         operand.dtype.itemsize == target.dtype.itemsize
         and not operand.reach
         and not target.reach
         and layout.same_addresses(shape, operand.strides, target.strides)
     )
-    return t.MAY_COINCIDE if in_step else t.MUST_BE_APART
 
 
 def _fail(call: Call, memory: Memory, reason: int, *arguments: Any) -> Any:
@@ -147,37 +222,49 @@ def flat_prototype(length: int, dtype: DType, where: device) -> Array:
 
 def bind(stage: Stage, call: Call, memory: Memory, loop: Loop | None = None) -> Launch:
     """A launch with no prototype writes to an argument, and needs its ``loop`` to see overlap."""
-    grid, operands, used, written, _ = stage
-    if max(len(operands), call.argument_count) > t.MAX_OPERANDS:
-        raise RuntimeError(f"a kernel takes at most {t.MAX_OPERANDS} operands, got {len(operands)}")
-    definition, constructor = _runtime()
-    prototype, fail = call.prototype, functools.partial(_fail, call, memory)
-    header = [0] * t.LAUNCH_HEADER
-    header[t.LAUNCH_GRID] = grid.table.buffer_info()[0]
-    header[t.LAUNCH_POOL] = pool.ADDRESS
-    header[t.RELEASES_GIL] = grid.releases_gil
-    header[t.ARGUMENT_COUNT] = call.argument_count
-    header[t.ARRAY_CLASS], header[t.NDARRAY_CLASS] = id(Array), id(np.ndarray)
-    header[t.ON_FAILURE] = id(fail)
-    header[t.PROTOTYPE] = id(prototype)
-    header[t.WRITES_ARGUMENT] = prototype is None
-    allocator = None
+    operands, prototype = stage.operands, call.prototype
+    sources = [_source(o, memory) if i in stage.used else Source() for i, o in enumerate(operands)]
+    news = []
     if prototype is not None:
-        length, dtype = prototype._spec.span, prototype._spec.dtype.numpy
-        allocator = memory.allocator(length, dtype)
-        header[t.PROTOTYPE_WORDS] = _slot_words(type(prototype))  # type: ignore[arg-type]
-        header[t.ALLOCATOR] = id(allocator) if allocator else 0
-        header[t.NEW_NDARRAY] = constructor
-        header[t.RESULT_DTYPE], header[t.RESULT_LENGTH] = id(dtype), length
-    for index, operand in enumerate(operands):
-        record = _source(operand) if index in used else [t.FROM_NOWHERE, 0, 0, 0]
-        reach = [0, t.MUST_BE_APART]
-        if prototype is None and loop is not None:
-            span = layout.span(loop.shape, operand.strides) + operand.reach
-            target = operands[min(written)]
-            aliasing = t.IS_WRITTEN if index in written else _aliasing(operand, target, loop.shape)
-            reach = [span * operand.dtype.itemsize, aliasing]
-        header += [*record, *reach, id(np.ndarray if operand.on_host else memory.storage_class)]
-    # The function owns this tuple, and so everything that the table points to.
-    owner = (array("q", header).tobytes(), grid, fail, allocator)
-    return _new_function(definition, owner, None)
+        news.append(New(memory, prototype._spec.span, prototype._spec.dtype, prototype))
+    elif loop is not None and stage.written:
+        target = operands[min(stage.written)]
+        for i, operand in enumerate(operands):
+            span = (
+                layout.span(loop.shape, operand.strides) + operand.reach
+            ) * operand.dtype.itemsize
+            aliasing = (
+                t.MAY_COINCIDE if is_in_step(operand, target, loop.shape) else t.MUST_BE_APART
+            )
+            sources[i] = sources[i]._replace(
+                byte_span=span, aliasing=t.IS_WRITTEN if i in stage.written else aliasing
+            )
+    fail = functools.partial(_fail, call, memory)
+    launch = native_function(stage.grid, sources, news, call.argument_count, fail)
+    return launch if stage.context is None else within(stage.context, launch)
+
+
+class NativeBackend(Backend):
+    """One whose work is a list of grids, so that `compile` can join many into one call."""
+
+    @abc.abstractmethod
+    def memory(self, where: device) -> Memory: ...
+
+    @abc.abstractmethod
+    def storage_at(self, address: int, length: int, dtype: DType, where: device) -> Any:
+        """Storage over memory that something else owns."""
+
+    @abc.abstractmethod
+    def stages(self, loop: Loop, argument_count: int, where: device) -> list[Stage]: ...
+
+    @abc.abstractmethod
+    def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
+        """Empty if the product is to run as an ordinary reduction."""
+
+    def compile(self, loop: Loop, call: Call) -> Launch:
+        stages = self.stages(loop, call.argument_count, call.device)
+        return bind_stages(stages, call, self.memory(call.device), loop)
+
+    def compile_product(self, product: Product, call: Call) -> Launch | None:
+        stages = self.product_stages(product, call.argument_count, call.device)
+        return bind_stages(stages, call, self.memory(call.device), None) if stages else None

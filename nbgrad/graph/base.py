@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends import backend_of
 from nbgrad.backends.base import Array, Extent
 from nbgrad.core.spec import SUBCLASS, ZERO, Spec
 from nbgrad.graph import overrides
+from nbgrad.graph.modes import mode
 from nbgrad.graph.weaklist import WeakList
 
 if TYPE_CHECKING:
@@ -58,7 +60,7 @@ if TYPE_CHECKING:
 else:
     AnyTensor = TensorBase
 
-_new = object.__new__
+_new: Callable[[Any], Any] = object.__new__
 _tensor_class: Any = None
 
 
@@ -66,6 +68,19 @@ def set_tensor_class(cls: type[Tensor]) -> None:
     """Name the public class, which is defined above this layer, as the one that results have."""
     global _tensor_class
     _tensor_class = cls
+
+
+def _new_and_noted(cls: type) -> Any:
+    tensor: Any = object.__new__(cls)
+    if mode.recorder is not None:
+        mode.recorder.note(tensor)
+    return tensor
+
+
+def note_new_tensors(wanted: bool) -> None:
+    """Tell recorders of each new tensor. Being a switch, it costs nothing when off."""
+    global _new
+    _new = _new_and_noted if wanted else object.__new__
 
 
 def make(spec: Spec, storage: Any, offset: int = 0, aliases: Aliases | None = None) -> Tensor:
@@ -104,6 +119,10 @@ def alias(tensor: Tensor, spec: Spec) -> Tensor:
     return make(spec, tensor._storage, tensor._offset, tensor._aliases or aliases_of(tensor))
 
 
+def version_of(tensor: Tensor) -> int:
+    return tensor._aliases.version if tensor._aliases else 0
+
+
 def note_write(tensor: Tensor) -> None:
     aliases = tensor._aliases or aliases_of(tensor)
     aliases.version += 1
@@ -111,6 +130,8 @@ def note_write(tensor: Tensor) -> None:
 
 
 def allocate(spec: Spec) -> Tensor:
+    if mode.recorder is not None and (deferred := mode.recorder.allocate(spec)) is not None:
+        return deferred
     return make(spec, backend_of(spec.device).allocate(spec.span, spec.dtype, spec.device))
 
 

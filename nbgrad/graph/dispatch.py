@@ -62,22 +62,22 @@ class Primitive(Plans):
     def _on_real_zeros(self, instance: Instance) -> Launch:
         """Read each zero tensor as one stored zero, broadcast."""
         keys, result = instance.keys, instance.result
-        stand_ins = [_stored_zero(key) if flags_of([key]) & ZERO else None for key in keys]
-        specs = [key if zero is None else zero._spec for key, zero in zip(keys, stand_ins)]
+        is_zero = [bool(flags_of([key]) & ZERO) for key in keys]
+        specs = [
+            spec_of(key.shape, (0,) * key.ndim, key.dtype, key.device) if zero else key
+            for key, zero in zip(keys, is_zero)
+        ]
         run = self.instantiate(tuple(specs), *instance.parameters).launch()
 
         def on_real_zeros(*operands: Any) -> Tensor:
-            out = run(
-                *[given if zero is None else zero for given, zero in zip(operands, stand_ins)]
-            )
+            out = run(*[_stored_zero(s) if z else x for x, s, z in zip(operands, specs, is_zero)])
             return out if out._spec is result else out._copy_as(result)
 
         return on_real_zeros
 
 
-def _stored_zero(like: Any) -> Tensor:
-    zero = allocate(spec_of((), (), like.dtype, like.device)).zero_()
-    return alias(zero, zero._spec.viewed(like.shape, (0,) * like.ndim))
+def _stored_zero(spec: Spec) -> Tensor:
+    return alias(allocate(spec_of((), (), spec.dtype, spec.device)).zero_(), spec)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:

@@ -75,6 +75,7 @@ class BackwardPass:
         self.unwanted: set[Node] = set()
         self.owned: set[Node] = set()  # whose pending gradient nothing else can see
         self.exposed: set[int] = set()  # the ids of storages that users' code has seen
+        self.recorder = mode.recorder
         self.users_code_until: float = math.inf  # the oldest node that runs any
 
     def run(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
@@ -94,6 +95,8 @@ class BackwardPass:
                 for node in self.unwanted.intersection(self.pending):
                     del self.pending[node]
                 ends.update(t for t in targets if self.unwanted.issuperset(t.parents))
+            if mode.recorder is not None:
+                mode.recorder.differentiate(order, targets)
             if self.accumulate:
                 users = [n.sequence for n in order if n.hooks is not None or n.is_custom]
                 self.users_code_until = min(users, default=math.inf)
@@ -263,6 +266,8 @@ class BackwardPass:
             )
         if g._spec.form is not leaf._spec.form:  # the leaf was converted after the forward pass
             g = conform(g, leaf._spec, "The graph", 0, places_itself(leaf))
+        if mode.recorder is not None:
+            mode.recorder.use_grad(leaf, reads=True)
         with node.lock:
             if (g._spec.flags | (g if leaf._grad is None else leaf._grad)._spec.flags) & SPARSE:
                 leaf._grad = self._sparse_total(leaf, g if layout_suits(g, leaf) else strided(g))
@@ -293,6 +298,7 @@ class BackwardPass:
         if (
             self.create_graph
             or id(storage) in self.exposed
+            or self.recorder is not mode.recorder  # the end of a trace has replaced the storages
             # Other nodes may be waiting for this same gradient, and a hook could change it first.
             or self.users_code_until <= node.sequence
             or spec.flags & ~TRACKING

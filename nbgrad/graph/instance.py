@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Launch
 from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.layout import Shape
 from nbgrad.core.spec import Key, Spec
 from nbgrad.graph.base import make
+from nbgrad.graph.capture import gated
 from nbgrad.graph.widening import Recipe, recipes
 from nbgrad.kernels.loop import NUMBER, TENSOR, Loop, Operand
 
@@ -113,9 +113,7 @@ def compile_loop(
     def build(shape: Shape, operands: Sequence[Operand], result: Spec) -> Launch:
         folded = tuple(dim + len(shape) - len(loop.shape) for dim in loop.folded)
         call = Call(argument_count, make(result, None), on_failure, device=result.device)
-        return backend_of(result.device).compile(
-            Loop(loop.body, shape, operands, folded, loop.scans), call
-        )
+        return gated(Loop(loop.body, shape, operands, folded, loop.scans), call)
 
     launch = build(loop.shape, loop.operands, result)
     recipes[launch] = Recipe(build, loop.shape, loop.operands, result)

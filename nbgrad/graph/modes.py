@@ -1,8 +1,9 @@
-"""What each thread is currently differentiating."""
+"""What each thread is currently differentiating, or tracing."""
 
 from __future__ import annotations
 
 import threading
+from typing import Any
 
 
 class _Mode(threading.local):
@@ -10,6 +11,8 @@ class _Mode(threading.local):
     forward_enabled = True
     inference = False
     intercepting = True  # whether subclasses' `__torch_function__` is consulted
+    recorder: Any = None  # what takes this thread's launches, while `compile` traces it
+    planning = ""  # the operator whose plan is being made
 
 
 mode = _Mode()

@@ -12,6 +12,7 @@ from nbgrad.core.spec import BATCHED, DUAL, GRAD, SPARSE, ZERO, Spec
 from nbgrad.graph.base import AnyTensor, alias, tick
 from nbgrad.graph.hooks import Hooks
 from nbgrad.graph.instance import OUT, Instance
+from nbgrad.graph.modes import mode
 from nbgrad.graph.plans import flags_of
 from nbgrad.graph.widening import over_samples
 
@@ -50,6 +51,7 @@ class Rule:
         self.fusible = self.is_plain and not flags & BATCHED
 
     def _can_fuse(self, g: Spec) -> bool:
+        mode.planning = f"{self.instance.primitive.name} gradient"
         return self.fusible and g.form is self.instance.result.form and not g.flags & _UNFUSIBLE
 
     def fuse(self, edge: Edge, g: Spec, addend: Spec | None) -> Any:

@@ -5,6 +5,7 @@ Checking, promotion, broadcasting and the choice of kernel happen only on a miss
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -14,10 +15,11 @@ from nbgrad.backends.base import Launch
 from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.spec import SPARSE, STALE, SUBCLASS, Key, Spec
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.modes import mode
 
 PLAN_LIMIT = 20_000  # over all operators; on reaching it, the cache starts afresh
 
-_tables: list[dict[Any, Launch]] = []
+_all_plans: weakref.WeakSet[Plans] = weakref.WeakSet()
 _plan_count = 0
 _sparse_operators: dict[str, Launch] = {}
 
@@ -25,8 +27,8 @@ _sparse_operators: dict[str, Launch] = {}
 def clear_plans() -> None:
     global _plan_count
     _plan_count = 0
-    for table in _tables:
-        table.clear()
+    for plans in list(_all_plans):
+        plans.table.clear()
 
 
 def as_operand(value: Any) -> Any:
@@ -84,7 +86,7 @@ class Plans:
     def __init__(self, name: str, build: Callable[..., Launch]) -> None:
         self.name, self.build = name, build
         self.table: dict[Any, Launch] = {}
-        _tables.append(self.table)
+        _all_plans.add(self)
 
     def find(self, keys: Sequence[Key], parameters: tuple[Any, ...] = ()) -> Launch:
         global _plan_count
@@ -96,6 +98,7 @@ class Plans:
         key = (None, *keys, *parameters) if flags_of(keys) & SUBCLASS else (*keys, *parameters)
         plan = self.table.get(key)
         if plan is None:
+            mode.planning = self.name
             plan = self.build(tuple(keys), *parameters)
             if _plan_count >= PLAN_LIMIT:
                 clear_plans()

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.kernels.loop import TENSOR, Body, Loop, accumulated, read, write
+from nbgrad.core.dtypes import uint8
+from nbgrad.kernels.expr import listing
+from nbgrad.kernels.loop import RESULT, TENSOR, Body, Loop, Operand, read, renumbered, totals
 from nbgrad.kernels.values import parts
 
 
@@ -29,8 +33,7 @@ def work_of(loop: Loop) -> Loop | None:
 
 @functools.lru_cache(maxsize=1024)
 def _of_identity(body: Body) -> Body:
-    assert body.fold is not None
-    return Body(body.stores, body.fold._replace(terms=body.fold.identity))
+    return Body(body.stores, tuple(fold._replace(terms=fold.identity) for fold in body.folds))
 
 
 def in_memory(loop: Loop) -> list[int]:
@@ -68,10 +71,66 @@ def _ordered(loop: Loop) -> list[Dim]:
     return sorted(dims, key=lambda dim: max(abs(dim.strides[i]) for i in leaders))
 
 
+def with_slots(values: Sequence[Any], changes: Mapping[int, Any]) -> tuple[Any, ...]:
+    """Something per operand, with entries replaced, or one added at the end."""
+    return tuple((dict(enumerate(values)) | dict(changes)).values())
+
+
+def as_loop(body: Body, dims: Sequence[Dim], operands: Sequence[Operand]) -> Loop:
+    spread = [o._replace(strides=tuple(d.strides[i] for d in dims)) for i, o in enumerate(operands)]
+    folded = tuple(i for i, dim in enumerate(dims) if dim.folded)
+    return Loop(body, tuple(dim.size for dim in dims), spread, folded)
+
+
+class Halves(NamedTuple):
+    """A reduction as one that leaves partial results, and then one per fold that joins them."""
+
+    gather: Body
+    slots: tuple[int, ...]  # of the partial results in ``gather``
+    joins: tuple[Body, ...]
+    is_plain: bool  # if so, ``gather`` is the body itself, and a join reads operand 0 and writes 1
+
+
 @functools.lru_cache(maxsize=1024)
-def split(body: Body, slot: int) -> tuple[Body, Body, DType]:
-    """A fold as one that leaves partial results in operand ``slot``, and one that ends it."""
-    assert body.fold is not None
-    dtype = body.fold.dtype
-    gather = Body(write(slot, accumulated(dtype), dtype), body.fold)
-    return gather, Body(body.stores, body.fold._replace(terms=parts(read(slot, dtype)))), dtype
+def halves(body: Body, spare_slot: int) -> Halves:
+    starts = [sum(len(fold.terms) for fold in body.folds[:i]) for i in range(len(body.folds))]
+    folds = [renumbered(fold, -start) for fold, start in zip(body.folds, starts)]
+    slots = tuple(dict.fromkeys(store.place.detail[0] for store in body.stores))
+    stored = [
+        listing(expr for store in each.stores for expr in store)
+        for each in (body, totals(slots, folds))
+    ]
+    if stored[0] == stored[1]:  # a large input then needs no new kernel but the common joins
+        joins = (totals([1], [fold._replace(terms=parts(read(0, fold.dtype)))]) for fold in folds)
+        return Halves(body, slots, tuple(joins), True)
+    (fold,) = folds
+    join = Body(body.stores, (fold._replace(terms=parts(read(spare_slot, fold.dtype))),))
+    return Halves(totals([spare_slot], folds), (spare_slot,), (join,), False)
+
+
+class Cut(NamedTuple):
+    gather: Body
+    partials: dict[int, Operand]  # by slot, each with a stride for every dimension
+    scratch: tuple[int, DType]
+    joins: list[Loop]
+
+
+def cut(loop: Loop, dims: Sequence[Dim], argument: int) -> Cut:
+    """Reduce in two steps. Along ``dims``, there are so many partial results as their sizes say.
+
+    The joins find those in ``argument``.
+    """
+    gather, slots, bodies, is_plain = halves(loop.body, len(loop.operands))
+    sizes = [dim.size for dim in dims]
+    strides = tuple(math.prod(sizes[:i]) for i in range(len(sizes)))
+    partials, joins, nbytes = {}, [], 0
+    for slot, fold, body in zip(slots, gather.folds, bodies):
+        partials[slot] = Operand(TENSOR, RESULT, fold.dtype, strides, nbytes // fold.dtype.itemsize)
+        nbytes += -(-math.prod(sizes) * fold.dtype.itemsize // 64) * 64
+        join, source = (
+            as_loop(body, dims, loop.operands),
+            partials[slot]._replace(argument=argument),
+        )
+        operands = [source, join.operands[slot]] if is_plain else [*join.operands, source]
+        joins.append(join._replace(operands=operands, recurs=loop.recurs))
+    return Cut(gather, partials, (nbytes, uint8), joins)

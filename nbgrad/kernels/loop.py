@@ -7,7 +7,7 @@ A `Loop` runs a body over a shape, and says where each operand's elements are.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -71,12 +71,35 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Body:
+    """With ``folds`` to reduce, the ``stores`` run once per result, and those ``beside`` for every
+    element. The folds' components are numbered through, in `accumulated` and `Fold.combined`."""
+
     stores: tuple[Store, ...]
-    fold: Fold | None = None
+    folds: tuple[Fold, ...] = ()
+    beside: tuple[Store, ...] = ()
+
+    @functools.cached_property
+    def fold(self) -> Fold | None:
+        """All the folds as one."""
+        if len(self.folds) < 2:
+            return self.folds[0] if self.folds else None
+        fields = (sum((fold[i] for fold in self.folds), ()) for i in range(3))  # type: ignore[arg-type]
+        return Fold(*fields, regroupable=True)  # type: ignore[misc]
 
     def roots(self) -> list[Expr]:
-        folded = (*self.fold.terms, *self.fold.identity, *self.fold.combined) if self.fold else ()
-        return [*(expr for store in self.stores for expr in store), *folded]
+        groups = *self.stores, *self.beside, *(group for fold in self.folds for group in fold[:3])
+        return [expr for group in groups for expr in group]
+
+    def with_roots(self, roots: Iterable[Expr]) -> Body:
+        new = iter(roots)
+        stores, beside = (
+            tuple(Store(next(new), next(new)) for _ in each) for each in (self.stores, self.beside)
+        )
+        folds = [
+            Fold(*(tuple(next(new) for _ in group) for group in fold[:3]), fold.regroupable)  # type: ignore[call-arg, arg-type]
+            for fold in self.folds
+        ]
+        return Body(stores, tuple(folds), beside)
 
     @functools.cached_property
     def nodes(self) -> list[Expr]:
@@ -89,7 +112,7 @@ class Body:
 
     @functools.cached_property
     def written(self) -> frozenset[int]:
-        return frozenset(store.place.detail[0] for store in self.stores)
+        return frozenset(store.place.detail[0] for store in (*self.stores, *self.beside))
 
     @functools.cached_property
     def displaced(self) -> frozenset[int]:
@@ -104,25 +127,24 @@ class Body:
         return any(node.op == "require" for node in self.nodes)
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Body:
-        new = iter(rewrite(self.roots(), change))
-        stores = tuple(Store(next(new), next(new)) for _ in self.stores)
-        if self.fold is None:
-            return Body(stores)
-        terms, identity, combined = (tuple(next(new) for _ in group) for group in self.fold[:3])
-        return Body(stores, Fold(terms, identity, combined, self.fold.regroupable))
+        return self.with_roots(rewrite(self.roots(), change))
 
 
 class Loop(NamedTuple):
-    """A body with a fold is reduced over the ``folded`` dimensions, or scanned along the one."""
+    """A body with a fold is reduced over the ``folded`` dimensions, or scanned along the one.
+
+    One that ``recurs`` gets the kernel that suits large inputs, whatever its size.
+    """
 
     body: Body
     shape: Shape
     operands: Sequence[Operand]
     folded: tuple[int, ...] = ()
     scans: bool = False
+    recurs: bool = False
 
 
-def _places(operand: int, dtype: DType, displacement: Expr | None) -> list[Expr]:
+def places(operand: int, dtype: DType, displacement: Expr | None = None) -> list[Expr]:
     """Loads of an element's components, as they are stored."""
     stored = uint8 if dtype is bool_ else dtype.to_real() if dtype.computed_as is dtype else int16
     args = () if displacement is None else (displacement * dtype.itemsize,)
@@ -137,7 +159,7 @@ def _apply_flags(value: Any, flags: int) -> Any:
 
 def read(operand: int, dtype: DType, flags: int = 0, displacement: Expr | None = None) -> Any:
     """An operand's element, or the one ``displacement`` elements after it."""
-    value = from_parts(_places(operand, dtype, displacement))
+    value = from_parts(places(operand, dtype, displacement))
     if dtype.computed_as is not dtype:
         value = narrow.widen(value, dtype)
     return _apply_flags(cast(value, dtype), flags)
@@ -154,14 +176,14 @@ def write(
     components = parts(_apply_flags(cast(value, dtype), flags))
     if dtype.computed_as is not dtype:
         components = (narrow.narrow(components[0], dtype),)
-    places = _places(operand, dtype, displacement)
-    return tuple(Store(place, part.cast(place.dtype)) for place, part in zip(places, components))
+    targets = places(operand, dtype, displacement)
+    return tuple(Store(place, part.cast(place.dtype)) for place, part in zip(targets, components))
 
 
 @functools.cache
 def copying(dtype: DType) -> Body:
     """The body that copies operand 0 to operand 1."""
-    return Body(write(1, read(0, dtype), dtype))
+    return Body(tuple(map(Store, places(1, dtype), places(0, dtype))))
 
 
 def rounded(value: Value, dtype: DType) -> Any:
@@ -172,13 +194,34 @@ def rounded(value: Value, dtype: DType) -> Any:
     return narrow.widen(narrow.narrow(result, dtype), dtype)
 
 
-def _placeholder(op: str, dtype: DType) -> Any:
-    return from_parts([Expr(op, dtype.to_real(), (), i) for i in range(1 + dtype.is_complex)])
+def _placeholder(op: str, dtype: DType, first: int = 0) -> Any:
+    components = range(first, first + 1 + dtype.is_complex)
+    return from_parts([Expr(op, dtype.to_real(), (), i) for i in components])
 
 
-def accumulated(dtype: DType) -> Any:
-    """The value of a body's fold."""
-    return _placeholder("accumulated", dtype)
+def accumulated(dtype: DType, first: int = 0) -> Any:
+    """The value of a body's fold: of several, the one whose components start at ``first``."""
+    return _placeholder("accumulated", dtype, first)
+
+
+def renumbered(fold: Fold, by: int) -> Fold:
+    """The fold with its components numbered ``by`` later."""
+
+    def moved(node: Expr) -> Expr:
+        is_placeholder = node.op in ("accumulated", "incoming")
+        return Expr(node.op, node.dtype, (), node.detail + by) if is_placeholder else node
+
+    return fold._replace(combined=tuple(rewrite(fold.combined, moved))) if by else fold
+
+
+def totals(slots: Sequence[int], folds: Sequence[Fold], beside: tuple[Store, ...] = ()) -> Body:
+    """The body that stores each fold as it is, in one of ``slots``. Each is numbered from 0."""
+    stores: tuple[Store, ...] = ()
+    numbered = []
+    for slot, each in zip(slots, folds):
+        numbered.append(renumbered(each, len(stores)))
+        stores += write(slot, accumulated(each.dtype, len(stores)), each.dtype)
+    return Body(stores, tuple(numbered), beside)
 
 
 def fold(

@@ -110,9 +110,8 @@ def cpu(self: Tensor, memory_format: Any = None) -> Tensor:
 def cuda(
     self: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = None
 ) -> Tensor:
-    """The tensor on a GPU: by default the one that it is on, or else the current one."""
-    own = self._spec.device
-    where = resolve_device((own if own.type == "cuda" else "cuda") if device is None else device)
+    """The tensor on a GPU: by default the current one."""
+    where = resolve_device("cuda" if device is None else device)
     if where.type != "cuda":
         raise RuntimeError(f"Invalid device, must be cuda device, but got {where}")
     return _to(self, None, where, False, memory_format)

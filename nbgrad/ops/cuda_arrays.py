@@ -12,6 +12,7 @@ from nbgrad.core import layout
 from nbgrad.core.dtypes import bfloat16
 from nbgrad.core.spec import BATCHED, READONLY, SPARSE, spec_of
 from nbgrad.graph.base import allocate, make
+from nbgrad.graph.capture import interrupt
 from nbgrad.graph.mutation import refreshed
 from nbgrad.ops import host
 
@@ -43,6 +44,7 @@ def interface_of(self: Tensor) -> dict[str, Any]:
 
 def from_interface(array: Any) -> Tensor:
     """A tensor over the memory of another library's array, which it keeps alive."""
+    interrupt("it shares the memory of a CUDA array")
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise NotImplementedError("a CUDA array with a mask cannot be a tensor")

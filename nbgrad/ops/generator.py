@@ -13,6 +13,7 @@ from nbgrad.backends import resolve_device
 from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import uint8
 from nbgrad.graph.base import check_tensor
+from nbgrad.graph.capture import interrupt
 from nbgrad.ops.host import from_numpy, host_values
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Generator:
         self.manual_seed(_FIRST_SEED)
 
     def _start(self, seed: int, draws: int) -> Generator:
+        interrupt("it makes or seeds a random number generator")
         with self._lock:
             self._seed, self._draws = seed, draws
         return self
@@ -53,10 +55,13 @@ class Generator:
         return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
 
     def initial_seed(self) -> int:
+        interrupt("it reads the state of a random number generator")
         return self._seed
 
     def get_state(self) -> Tensor:
-        return from_numpy(np.array([self._seed, self._draws % 2**64], _STATE).view(np.uint8))
+        return from_numpy(
+            np.array([self.initial_seed(), self._draws % 2**64], _STATE).view(np.uint8)
+        )
 
     def set_state(self, new_state: Tensor) -> Generator:
         check_tensor(new_state, "set_state", "new_state")
@@ -85,7 +90,8 @@ class _GpuGenerators(dict[int, Generator]):
     seed = 0
 
     def __missing__(self, index: int) -> Generator:
-        generator = Generator().manual_seed(self.seed)
+        generator = object.__new__(Generator)  # which does not count as seeding, in a trace
+        generator._seed, generator._draws = self.seed, 0
         generator.device = Device("cuda", index)  # not resolved, as seeding needs no GPU
         return self.setdefault(index, generator)
 

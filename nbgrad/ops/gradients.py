@@ -10,9 +10,11 @@ from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import GRAD, STALE
 from nbgrad.graph import forward
 from nbgrad.graph.base import AnyTensor, check_tensor, ordinary
+from nbgrad.graph.capture import interrupt
 from nbgrad.graph.engine import BackwardPass
 from nbgrad.graph.families.maps import convert
-from nbgrad.graph.hooks import RemovableHandle
+from nbgrad.graph.hooks import Hooks, RemovableHandle
+from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.node import AccumulateGrad, Node, attach
 from nbgrad.graph.validation import check_replacement, layout_suits
@@ -70,6 +72,8 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
 
 def get_grad(self: Tensor) -> Tensor | None:
     """What `backward` has accumulated for a leaf, or for a tensor that called `retain_grad`."""
+    if mode.recorder is not None:
+        mode.recorder.use_grad(self, reads=True)
     return self._grad
 
 
@@ -83,11 +87,13 @@ def set_grad(self: Tensor, value: Tensor | None) -> None:
                 f"the assigned grad has the layout {value.layout}, but the tensor has {self.layout}"
             )
         value = ordinary(value)
+    if mode.recorder is not None:
+        mode.recorder.use_grad(self, reads=False)
     self._grad = value
 
 
 def clear_grad(self: Tensor) -> None:
-    self._grad = None
+    set_grad(self, None)
 
 
 def _node_for(tensor: Tensor, action: str) -> Node:
@@ -97,12 +103,18 @@ def _node_for(tensor: Tensor, action: str) -> Node:
     return node
 
 
+def _hooks_of(node: Node) -> Hooks:
+    if mode.recorder is not None and node.sequence <= mode.recorder.start:
+        interrupt("it adds a hook to an existing tensor")
+    return node.hooked()
+
+
 def register_hook(self: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
     """Call ``hook`` with each gradient of this tensor.
 
     What it returns, if anything, replaces that.
     """
-    return _node_for(self, "register a hook on").hooked().on_gradient.add(hook)
+    return _hooks_of(_node_for(self, "register a hook on")).on_gradient.add(hook)
 
 
 def register_post_accumulate_grad_hook(
@@ -112,14 +124,14 @@ def register_post_accumulate_grad_hook(
     node = _node_for(self, "register a hook on")
     if not is_leaf(self):
         raise RuntimeError("post accumulate grad hooks cannot be registered on non-leaf tensors")
-    return node.hooked().after_accumulation.add(hook)
+    return _hooks_of(node).after_accumulation.add(hook)
 
 
 def retain_grad(self: Tensor) -> None:
     """Have `backward` fill in ``grad``, although this tensor is not a leaf."""
     node = _node_for(self, "retain_grad on")
     if not is_leaf(self):
-        node.hooked().retained_by = weakref.ref(self)
+        _hooks_of(node).retained_by = weakref.ref(self)
 
 
 def retains_grad(self: Tensor) -> bool:

@@ -15,6 +15,7 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import promote_types
 from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, SPARSE, ZERO, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, alias, check_tensor, make
+from nbgrad.graph.capture import interrupt
 from nbgrad.graph.families.maps import convert
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
 NDArray = np.ndarray[Any, Any]
+_READS = "it reads a tensor's values, as item(), a branch on them or a mask does"
 
 
 def dtype_of(given: np.dtype[Any]) -> DType:
@@ -49,6 +51,11 @@ def element_strides(shape: layout.Shape, in_bytes: Sequence[int], size: int) -> 
 
 def from_numpy(array: NDArray, /) -> Tensor:
     """A tensor over the array's own memory. If the array is read-only, so is the tensor."""
+    interrupt("it shares the memory of a NumPy array, which tensor() would copy")
+    return _over(array)
+
+
+def _over(array: NDArray) -> Tensor:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
     array = np.asarray(array)
@@ -80,6 +87,7 @@ def _shared_array(tensor: Tensor) -> NDArray:
         )
     if spec.flags & SPARSE:
         refuse_sparse("reading the elements")
+    interrupt(_READS)
     offset = tensor._offset if spec.numel else 0
     memory = backend_of(spec.device).fetch(tensor._storage, offset, spec.span, spec.dtype)
     if not spec.numel:
@@ -136,6 +144,7 @@ def item(self: Tensor) -> Any:
     if spec.numel != 1:
         raise RuntimeError(f"a Tensor with {spec.numel} elements cannot be converted to Scalar")
     is_plain = type(storage) is np.ndarray and not spec.flags & (CONJ | NEG)
+    is_plain = is_plain and mode.recorder is None
     if is_plain and storage.dtype is spec.dtype.numpy and spec.dtype is not bfloat16:
         return storage.item(self._offset)
     return host_values(self).item()
@@ -150,6 +159,7 @@ def data_ptr(self: Tensor) -> int:
     """The address of the first element; 0 for a tensor with no memory."""
     if self._spec.flags & SPARSE:
         refuse_sparse("data_ptr()")
+    interrupt("it takes the address of a tensor")
     storage = self._storage
     start = (
         storage.ctypes.data if isinstance(storage, np.ndarray) else getattr(storage, "address", 0)
@@ -204,7 +214,8 @@ def from_data(data: Any, dtype: DType | None) -> Tensor:
         raise RuntimeError(
             f"value cannot be converted to type {dtype} without overflow: {error}"
         ) from None
-    tensor = from_numpy(array)
+    tensor = _over(array)
+    tensor = tensor if mode.recorder is None else mode.recorder.constant(tensor)
     return convert(tensor, tensor._spec.fresh(dtype)) if dtype is bfloat16 else tensor
 
 

@@ -20,7 +20,9 @@ from nbgrad.graph.base import (
     make,
     note_write,
 )
+from nbgrad.graph.capture import interrupt
 from nbgrad.graph.forward import levels_of
+from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed, replace_node
 from nbgrad.graph.naming import named
 from nbgrad.ops import elementwise
@@ -82,6 +84,8 @@ def resize_(self: Tensor, *sizes: Any, size: Any = None, memory_format: Any = No
         raise RuntimeError(
             "cannot resize variables that require grad, have a tangent or are in vmap"
         )
+    if mode.recorder is not None and id(self) in mode.recorder.inputs:
+        interrupt("it resizes an existing tensor")
     strides = formats.strides_in_format(shape, memory_format or formats.contiguous_format)
     spec = old.viewed(shape, strides)
     have, need = self._storage.nbytes // old.dtype.itemsize, self._offset + spec.numel
@@ -140,6 +144,8 @@ def set_data(self: Tensor, new: Tensor) -> None:
             "data set to a tensor that requires gradients must be floating point or "
             f"complex, got {new.dtype}"
         )
+    if mode.recorder is not None:
+        mode.recorder.note(self)
     if new._storage is not self._storage:  # it leaves its aliases, but keeps its record of writes
         self._aliases = copy.copy(aliases_of(self))
         self._aliases.views = None

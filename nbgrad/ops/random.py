@@ -15,6 +15,7 @@ from nbgrad.core.layout import as_int, as_ints
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph import batching
 from nbgrad.graph.base import AnyTensor, check_tensor, zero_tensor
+from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed
 from nbgrad.graph.out import deliver
 from nbgrad.graph.widening import stacked
@@ -45,7 +46,10 @@ def _draw(
         varying += [level] if level.randomness == "different" else []
     for level in reversed(varying):
         spec = stacked(spec, level.size)
-    sample = distribution.primitive.call((*next_stream(generator, spec.device), *parameters), spec)
+    stream = next_stream(generator, spec.device)
+    if mode.recorder is not None:
+        stream = mode.recorder.draw(stream, next_stream, generator, spec.device)
+    sample = distribution.primitive.call((*stream, *parameters), spec)
     for level in varying:
         sample = batching.wrap(level, sample)
     return sample

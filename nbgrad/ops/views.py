@@ -10,6 +10,7 @@ from nbgrad.core import dtypes, layout
 from nbgrad.core.layout import as_int, as_ints, wrap_dim, wrap_dims
 from nbgrad.core.spec import BATCHED, CONJ, NEG, Spec, spec_of
 from nbgrad.graph.base import AnyTensor, aliases_of, check_tensor, make
+from nbgrad.graph.capture import pin_offsets
 from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.maps import duplicate
 from nbgrad.primitives import views
@@ -39,6 +40,9 @@ def _reinterpret(tensor: Tensor, dtype: dtypes.dtype) -> Tensor:
     old, new = spec.dtype.itemsize, dtype.itemsize
     shape, strides = spec.shape, spec.strides
     scaled = [n * old for n in (tensor._offset, *shape[-1:], *strides[:-1])]
+    if new > old:
+        pin_offsets()
+        scaled.append(getattr(tensor._storage, "address", 0))  # another library's may be unaligned
     if spec.flags & (CONJ | NEG) or (
         old != new and (strides[-1:] != (1,) or any(n % new for n in scaled))
     ):
@@ -50,7 +54,10 @@ def _reinterpret(tensor: Tensor, dtype: dtypes.dtype) -> Tensor:
     if old != new and spec.flags & BATCHED:
         raise RuntimeError(f"vmap: cannot view {spec.dtype} as {dtype}, which has another size")
     if old != new:
-        shape, strides = (*shape[:-1], scaled[1] // new), (*(n // new for n in scaled[2:]), 1)
+        shape, strides = (
+            (*shape[:-1], scaled[1] // new),
+            (*(n // new for n in scaled[2 : 1 + len(shape)]), 1),
+        )
     result = spec_of(shape, strides, dtype, spec.device, spec.untracked.flags)
     return make(result, tensor._storage, scaled[0] // new, aliases_of(tensor))
 
@@ -268,6 +275,7 @@ def as_strided(input: Tensor, size: Any, stride: Any, storage_offset: int | None
     """Any view of the tensor's storage that stays within it."""
     check_tensor(input, "as_strided")
     shape, strides, spec = as_ints(size, "size"), as_ints(stride, "stride"), input._spec
+    pin_offsets()
     offset = input._offset if storage_offset is None else as_int(storage_offset, "storage_offset")
     if len(shape) != len(strides) or min((*strides, offset)) < 0:
         raise RuntimeError(

@@ -14,6 +14,7 @@ from nbgrad.core.promotion import common_device, promote_types
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph.base import allocate, make, zero_tensor
 from nbgrad.graph.batching import BatchLevel, as_batch
+from nbgrad.graph.capture import opaque
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import copier, copy_into, copy_loop
 from nbgrad.graph.instance import Instance, compile_loop
@@ -46,6 +47,8 @@ class Transfer(Instance):
         source, result = self.keys[0], self.result
         origin, destination = backend_of(source.device), backend_of(result.device)
         is_shared = origin.shares_host_memory and destination.shares_host_memory
+        if result.device.type == "meta" and source.device.type != "meta":
+            return lambda x: allocate(result)
         pack = (
             copier(source, source.fresh())
             if is_shared or source.flags or not source.dense
@@ -53,13 +56,13 @@ class Transfer(Instance):
         )
 
         def move(x: Tensor) -> Tensor:
-            x = pack(x) if pack else x
             values = origin.fetch(
                 x._storage, x._offset if result.span else 0, result.span, result.dtype
             )
             return make(result, destination.upload(values, result.device))
 
-        return move
+        run = opaque("to", move, result)
+        return (lambda x: run(pack(x))) if pack else run
 
     def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
         return g.to(self.keys[0].device)

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Launch
 from nbgrad.core import layout
 from nbgrad.core.devices import HOST
@@ -15,6 +14,7 @@ from nbgrad.core.promotion import common_device
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph.base import zero_tensor
 from nbgrad.graph.batching import BatchLevel, aligned, as_batch
+from nbgrad.graph.capture import gated
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.indexed import Addressing, Style, trace_gather, trace_scatter
 from nbgrad.graph.families.maps import copier
@@ -107,9 +107,7 @@ class Scatter(Instance):
         at = Addressing(target, indices, self.style, self.dims)
         body = trace_scatter(Source.of(target), Source.of(values), self.combine, *at.index_types)
         call = Call(1 + len(self.keys), None, at.report, on_overlap, target.device)
-        return backend_of(target.device).compile(
-            Loop(body, at.shape, at.operands(0, values, 2, 3)), call
-        )
+        return gated(Loop(body, at.shape, at.operands(0, values, 2, 3)), call)
 
     def launch_into(self, target: Spec, on_overlap: Launch) -> Launch:
         """The target must already hold the table's values."""
@@ -161,7 +159,7 @@ def _trace_true_positions() -> Body:
     count, spare = loops.accumulated(int64), loops.read_position(3)
     slot = select(found & (count <= spare), count - 1, spare)
     stores = loops.write(1, loops.read_position(2), int64, displacement=slot)
-    return Body(stores, loops.fold(found.cast(int64), 0, operator.add, regroupable=False))
+    return Body(stores, (loops.fold(found.cast(int64), 0, operator.add, regroupable=False),))
 
 
 _TRUE_POSITIONS = _trace_true_positions()

@@ -12,6 +12,7 @@ from nbgrad.core.dtypes import finfo, int64
 from nbgrad.core.spec import spec_of
 from nbgrad.graph.base import make
 from nbgrad.graph.batching import BatchLevel
+from nbgrad.graph.capture import opaque
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import copier
 from nbgrad.graph.instance import Instance
@@ -37,7 +38,12 @@ class ArgsortRows(_OverLastDims):
     def launch(self) -> Launch:
         shape = math.prod(self.result.shape[:-1]), self.result.shape[-1]
         pack, backend = copier(self.keys[0], self.keys[0].form), backend_of(self.result.device)
-        return lambda x: make(self.result, backend.argsort_rows(pack(x)._storage, *shape))
+        sort = opaque(
+            "argsort",
+            lambda x: make(self.result, backend.argsort_rows(x._storage, *shape)),
+            self.result,
+        )
+        return lambda x: sort(pack(x))
 
 
 def _orthonormalised(x: Tensor) -> Tensor:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
 
-from nbgrad.backends import launch
-from nbgrad.backends.base import Backend, Call, Launch, Product
+from nbgrad.backends.base import Product
 from nbgrad.backends.cpu import matmul, memory
+from nbgrad.backends.launch import Memory, NativeBackend
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.cpu.grid import Stage
 from nbgrad.kernels.cpu.schedule import schedule
 from nbgrad.kernels.loop import Loop
 
 
-class CpuBackend(Backend):
+class CpuBackend(NativeBackend):
     def allocate(self, length: int, dtype: DType, where: device) -> np.ndarray[Any, Any]:
         return memory.allocate(length, dtype.numpy)
 
@@ -32,10 +34,16 @@ class CpuBackend(Backend):
         left, _, right = np.linalg.svd(storage.reshape(shape), full_matrices=False)
         return (left @ right).ravel()
 
-    def compile(self, loop: Loop, call: Call) -> Launch:
-        return launch.bind_stages(
-            schedule(loop, call.argument_count), call, memory.HOST_MEMORY, loop
-        )
+    def memory(self, where: device) -> Memory:
+        return memory.HOST_MEMORY
 
-    def compile_product(self, product: Product, call: Call) -> Launch | None:
-        return matmul.compile_product(product, call)
+    def storage_at(self, address: int, length: int, dtype: DType, where: device) -> Any:
+        block = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
+        return np.frombuffer(block, dtype.numpy)
+
+    def stages(self, loop: Loop, argument_count: int, where: device) -> list[Stage]:
+        return schedule(loop, argument_count)
+
+    def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
+        stage = matmul.stage_of(product)
+        return [stage] if stage else []

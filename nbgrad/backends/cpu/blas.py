@@ -7,7 +7,6 @@ import os
 import threading
 from typing import Any
 
-from nbgrad.backends.base import Launch
 from nbgrad.backends.gemm import BlasForm, one_and_zero
 from nbgrad.backends.launch import capsule_pointer
 from nbgrad.core.dtypes import dtype as DType
@@ -76,18 +75,10 @@ class _SingleThreaded:
             self.changed.notify_all()
 
 
-_single_threaded = _SingleThreaded()
+single_threaded = _SingleThreaded()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_single_threaded.before_fork,
-        after_in_parent=_single_threaded.after_fork,
-        after_in_child=lambda: _SingleThreaded.__init__(_single_threaded),
+        before=single_threaded.before_fork,
+        after_in_parent=single_threaded.after_fork,
+        after_in_child=lambda: _SingleThreaded.__init__(single_threaded),
     )
-
-
-def on_our_pool(launch: Launch) -> Launch:
-    def run(*arguments: Any) -> Any:
-        with _single_threaded:
-            return launch(*arguments)
-
-    return run

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from nbgrad.backends import launch
-from nbgrad.backends.base import Call, Launch, Product
+from nbgrad.backends.base import Product
 from nbgrad.backends.cpu import blas
-from nbgrad.backends.cpu.memory import HOST_MEMORY
 from nbgrad.backends.gemm import blas_form
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.kernels.cpu import jit, target
@@ -22,12 +20,12 @@ TALLEST_TILE = 384
 VECTOR_PRODUCTS_PER_NS = 6
 
 
-def compile_product(product: Product, call: Call) -> Launch | None:
+def stage_of(product: Product) -> Stage | None:
     dtype, work = product.result.dtype, math.prod(product.shape[-3:])
     if dtype.kind >= FLOATING and work >= (COMPLEX_BLAS_FROM if dtype.is_complex else BLAS_FROM):  # noqa: SIM102
-        if found := _with_blas(product, call):
+        if found := _with_blas(product):
             return found
-    return None if dtype.is_complex else _with_own_kernel(product, call)
+    return None if dtype.is_complex else _with_own_kernel(product)
 
 
 def _nanoseconds(product: Product, padded_columns: int) -> float:
@@ -36,10 +34,10 @@ def _nanoseconds(product: Product, padded_columns: int) -> float:
     return math.prod(batch) * (20 + rows * vectors * (depth + 4) / VECTOR_PRODUCTS_PER_NS)
 
 
-def _bind(
-    product: Product, call: Call, kernel: int, tile: tuple[int, int], nanoseconds: float,
+def _tiled(
+    product: Product, kernel: int, tile: tuple[int, int], nanoseconds: float,
     parameters: list[int], independent: bool = True,
-) -> Launch:  # fmt: skip
+) -> Stage:  # fmt: skip
     operands, size = product[1:], product.result.dtype.itemsize
     strides = list(zip(*([stride * size for stride in each.strides] for each in operands)))
     *batch, rows, columns, _ = (Axis(n, step) for n, step in zip(product.shape, strides))
@@ -47,10 +45,10 @@ def _bind(
     grid = make_grid(
         kernel, axes, 0, 1, nanoseconds, independent=independent, parameters=parameters
     )
-    return launch.bind(Stage(grid, operands, range(3), [2]), call, HOST_MEMORY)
+    return Stage(grid, operands, range(3), [2])
 
 
-def _with_own_kernel(product: Product, call: Call) -> Launch:
+def _with_own_kernel(product: Product) -> Stage:
     *batch, rows, columns, depth = product.shape
     dtype, right = product.result.dtype, product.right
     lanes = target.VECTOR_BYTES // max(dtype.itemsize, 4)
@@ -83,10 +81,10 @@ def _with_own_kernel(product: Product, call: Call) -> Launch:
     parameters = [depth, product.left.strides[-1] * size, right.strides[-1] * size]
     kernel = jit.address(f"product {variant}", define)
     tile = even_tile(rows, down, height), tile_columns
-    return _bind(product, call, kernel, tile, nanoseconds, parameters)
+    return _tiled(product, kernel, tile, nanoseconds, parameters)
 
 
-def _with_blas(product: Product, call: Call) -> Launch | None:
+def _with_blas(product: Product) -> Stage | None:
     *_, rows, columns, depth = product.shape
     form = blas_form(product)
     if form is None:
@@ -108,4 +106,6 @@ def _with_blas(product: Product, call: Call) -> Launch | None:
     parameters = blas.parameters(dtype, depth, form)
     nanoseconds = _nanoseconds(product, columns * (1 + dtype.is_complex))
     kernel = jit.address("gemm", define)
-    return blas.on_our_pool(_bind(product, call, kernel, tile, nanoseconds, parameters, shared))
+    return _tiled(product, kernel, tile, nanoseconds, parameters, shared)._replace(
+        context=blas.single_threaded
+    )

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from nbgrad.backends.base import Backend, Call, Launch, Product
+from nbgrad.backends.base import Product
 from nbgrad.backends.cuda.discovery import available_gpus, gpu_at
 from nbgrad.backends.cuda.memory import Storage
+from nbgrad.backends.launch import Memory, NativeBackend
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.cpu.grid import Stage
 from nbgrad.kernels.loop import Loop
 
 
@@ -22,7 +24,7 @@ class _Current(threading.local):
 current = _Current()
 
 
-class CudaBackend(Backend):
+class CudaBackend(NativeBackend):
     shares_host_memory = widens_totals = False
     multiplies_narrow_floats = True
 
@@ -51,15 +53,21 @@ class CudaBackend(Backend):
     def fetch(self, storage: Storage, offset: int, length: int, dtype: DType) -> Any:
         return storage.read(offset, length, dtype.numpy)
 
-    def compile(self, loop: Loop, call: Call) -> Launch:
+    def memory(self, where: device) -> Memory:
+        return gpu_at(where).memory
+
+    def storage_at(self, address: int, length: int, dtype: DType, where: device) -> Storage:
+        return gpu_at(where).heap.borrow(address, length * dtype.itemsize, dtype.numpy, None)
+
+    def stages(self, loop: Loop, argument_count: int, where: device) -> list[Stage]:
         from nbgrad.backends.cuda import launches
 
-        return launches.compile_loop(loop, call)
+        return launches.stages(gpu_at(where), loop, argument_count)
 
-    def compile_product(self, product: Product, call: Call) -> Launch:
+    def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
         from nbgrad.backends.cuda import matmul
 
-        return matmul.compile_product(product, call)
+        return matmul.stages(gpu_at(where), product, argument_count)
 
     def argsort_rows(self, storage: Storage, rows: int, length: int) -> Storage:
         from nbgrad.backends.cuda import launches

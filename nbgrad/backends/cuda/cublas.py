@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import threading
 from typing import Any
 
 from nbgrad.backends.gemm import BlasForm, one_and_zero
 from nbgrad.core import dtypes
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.cpu.pool import permanent_words
 
 _DATA_TYPES = {
     dtypes.float32: 0,
@@ -21,6 +23,9 @@ _DATA_TYPES = {
 _COMPUTE_32F, _COMPUTE_64F = 68, 70  # neither allows TF32
 _ANY_ALGORITHM = -1
 _NO_REDUCED_PRECISION_REDUCTION = 16  # so 16-bit floats are summed in float32 throughout
+
+# A product may be several kernels that share a workspace, so another's must not come between them.
+in_use = threading.RLock()
 
 
 @functools.cache
@@ -44,7 +49,6 @@ def error(status: int) -> RuntimeError:
 
 @functools.cache
 def _handle(gpu: Any) -> int:
-    """Threads can share it, as a launch holds the GIL until cuBLAS has queued all its kernels."""
     library, handle = _library(), ctypes.c_void_p()
     with gpu:
         status = (
@@ -55,6 +59,15 @@ def _handle(gpu: Any) -> int:
     if status:
         raise error(status)
     return handle.value or 0
+
+
+@functools.cache
+def _factors(dtype: DType) -> int:
+    """The address of a one and a zero, aligned as cuBLAS reads complex numbers."""
+    words = permanent_words(5)
+    start = ctypes.addressof(words) // 8 % 2
+    words[start : start + 4] = one_and_zero(dtype)
+    return ctypes.addressof(words) + 8 * start
 
 
 def gemm_address() -> int:
@@ -69,4 +82,4 @@ def arguments(
     left, right, result = strides
     words = [_handle(gpu), *form.transposed, depth, _DATA_TYPES[dtype], *form.pitches]
     words += [right, left, result, batch, compute, _ANY_ALGORITHM]
-    return words + one_and_zero(dtype.computed_as)
+    return [*words, _factors(dtype.computed_as)]

@@ -15,7 +15,7 @@ from nbgrad.kernels.cpu import tables as t
 from nbgrad.kernels.cuda import jit
 from nbgrad.kernels.cuda.program import Program
 
-_STATUS, _ATTRIBUTE = cu.CUresult, cu.CUdevice_attribute
+_STATUS, _ATTRIBUTE, _POINTER = cu.CUresult, cu.CUdevice_attribute, cu.CUpointer_attribute
 _FUNCTIONS = b"cuLaunchKernel", b"cuStreamSynchronize", b"cuCtxGetCurrent", b"cuCtxSetCurrent"
 _INTERFACE = 12000  # the version of those functions' signatures
 
@@ -33,6 +33,11 @@ def checked(outcome: tuple[Any, ...]) -> Any:
     if status:
         raise DriverError(status)
     return results[0] if len(results) == 1 else results
+
+
+def _attribute_of(address: int, attribute: Any) -> int:
+    """The plural function, as the other counts ordinary memory as an error."""
+    return int(checked(cu.cuPointerGetAttributes(1, [attribute], address))[0])
 
 
 def find() -> list[Gpu]:
@@ -145,7 +150,8 @@ class RealGpu(Gpu):
             checked(cu.cuMemFreeAsync(address, self.stream))
 
     def drain(self) -> None:
-        self._wait(self.stream)
+        if self.is_open:
+            self._wait(self.stream)
 
     def trim(self) -> None:
         with self:
@@ -157,21 +163,23 @@ class RealGpu(Gpu):
             return tuple(checked(cu.cuMemGetInfo()))
 
     def owns(self, address: int, nbytes: int) -> bool:
-        ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        ends = (cu.cuPointerGetAttribute(ordinal, at) for at in (address, address + nbytes - 1))
-        return all(not status and index == self.where.index for status, index in ends)
+        return all(
+            _attribute_of(end, _POINTER.CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+            and _attribute_of(end, _POINTER.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) == self.where.index
+            for end in (address, address + nbytes - 1)
+        )
 
     def copy_in(self, address: int, values: np.ndarray[Any, Any]) -> None:
         start = values.ctypes.data
         with self:
             checked(cu.cuMemcpyHtoDAsync(address, start, values.nbytes, self.stream))
             # The driver has staged pageable memory by now, but reads pinned memory later.
-            if not cu.cuMemHostGetFlags(start)[0]:
+            if _attribute_of(start, _POINTER.CU_POINTER_ATTRIBUTE_MEMORY_TYPE):
                 checked(cu.cuStreamSynchronize(self.stream))
 
     def copy_out(self, values: np.ndarray[Any, Any], address: int) -> None:
         with self:
-            checked(cu.cuMemcpyDtoHAsync(values, address, values.nbytes, self.stream))
+            checked(cu.cuMemcpyDtoHAsync(values.ctypes.data, address, values.nbytes, self.stream))
             checked(cu.cuStreamSynchronize(self.stream))
 
     def synchronize(self) -> None:

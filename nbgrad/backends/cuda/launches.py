@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from nbgrad.backends import launch
 from nbgrad.backends.base import Call, Launch
-from nbgrad.backends.cuda.discovery import gpu_at
 from nbgrad.backends.cuda.gpu import Gpu
 from nbgrad.backends.cuda.memory import Storage
 from nbgrad.core.dtypes import FROM_NUMPY, bfloat16, int64
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu import jit
 from nbgrad.kernels.cpu import tables as t
-from nbgrad.kernels.cpu.grid import Axis, Stage, make_grid
+from nbgrad.kernels.cpu.grid import Stage, single_call
 from nbgrad.kernels.cuda import sort
 from nbgrad.kernels.cuda.program import Program
 from nbgrad.kernels.cuda.schedule import Step, schedule
 from nbgrad.kernels.loop import Loop
+
+LAUNCH_NS = 3000
 
 
 @functools.cache
@@ -32,7 +34,8 @@ def host_kernel(name: str) -> int:
 
 
 def call_header(gpu: Gpu, function: int) -> list[int]:
-    return [function, gpu.handles.context, gpu.handles.get_context, gpu.handles.set_context]
+    handles, is_default = gpu.handles, gpu.where.index == 0
+    return [function, handles.context, handles.get_context, handles.set_context, is_default]
 
 
 @functools.lru_cache(maxsize=8192)
@@ -50,31 +53,28 @@ def stage_of(gpu: Gpu, step: Step) -> Stage:
     table += [handles.synchronize, handles.flags if body.can_fail else 0, len(frame.passings)]
     for way, operand, datum in frame.passings:
         table += [way, operand, datum if isinstance(datum, int) else datum(job)]
-    whole = Axis(len(operands), (0,) * len(operands), tile=len(operands))
-    grid = make_grid(host_kernel("launch_kernel"), [whole], 0, 0, 0, parameters=table)
     # A kernel that can fail is waited for, and other threads may as well run meanwhile.
-    grid = grid._replace(releases_gil=body.can_fail)
+    nanoseconds = math.inf if body.can_fail else LAUNCH_NS
+    grid = single_call(host_kernel("launch_kernel"), len(operands), table, nanoseconds)
     used = {passing.operand for passing in frame.passings} | body.used
     return Stage(grid, operands, used, body.written, scratch)
 
 
-def compile_loop(loop: Loop, call: Call) -> Launch:
-    gpu = gpu_at(call.device)
-    stages = [stage_of(gpu, step) for step in schedule(loop, call.argument_count, gpu.geometry)]
-    return launch.bind_stages(stages, call, gpu.memory, loop)
+def stages(gpu: Gpu, loop: Loop, argument_count: int) -> list[Stage]:
+    return [stage_of(gpu, step) for step in schedule(loop, argument_count, gpu.geometry)]
 
 
 @functools.lru_cache(maxsize=256)
 def _sorter(gpu: Gpu, dtype: DType, rows: int, length: int) -> tuple[Launch, Launch, Launch]:
-    def call(argument_count: int, dtype: DType) -> Call:
+    def bind(steps: list[Stage], argument_count: int, dtype: DType) -> Launch:
         prototype = launch.flat_prototype(rows * length, dtype, gpu.where)
-        return Call(argument_count, prototype, device=gpu.where)
+        call = Call(argument_count, prototype, device=gpu.where)
+        return launch.bind_stages(steps, call, gpu.memory, None)
 
-    merging = stage_of(gpu, sort.merging(rows, length, gpu.geometry))
     return (
-        compile_loop(sort.itemise(dtype, rows, length), call(1, sort.ITEM)),
-        launch.bind(merging, call(3, sort.ITEM), gpu.memory),
-        compile_loop(sort.positions(rows * length), call(1, int64)),
+        bind(stages(gpu, sort.itemise(dtype, rows, length), 1), 1, sort.ITEM),
+        bind([stage_of(gpu, sort.merging(rows, length, gpu.geometry))], 3, sort.ITEM),
+        bind(stages(gpu, sort.positions(rows * length), 1), 1, int64),
     )
 
 

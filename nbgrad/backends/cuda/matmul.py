@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import math
 
-from nbgrad.backends import launch
-from nbgrad.backends.base import Call, Launch, Product
+from nbgrad.backends.base import Product
 from nbgrad.backends.cuda import cublas
-from nbgrad.backends.cuda.discovery import gpu_at
 from nbgrad.backends.cuda.gpu import Gpu
-from nbgrad.backends.cuda.launches import call_header, host_kernel, stage_of
+from nbgrad.backends.cuda.launches import LAUNCH_NS, call_header, host_kernel, stage_of
 from nbgrad.backends.gemm import LARGEST_INT, blas_form, factor_form
 from nbgrad.core import layout
 from nbgrad.core.dtypes import FLOATING
@@ -23,19 +21,15 @@ CUBLAS_FROM = 1 << 21
 CUBLAS_FROM_DEPTH = 256
 
 
-def compile_product(product: Product, call: Call) -> Launch:
-    gpu = gpu_at(call.device)
+def stages(gpu: Gpu, product: Product, argument_count: int) -> list[Stage]:
     *batch, rows, columns, depth = product.shape
     is_heavy = max(batch, default=1) * rows * columns * depth >= CUBLAS_FROM or (
         depth >= CUBLAS_FROM_DEPTH and sum(size > 1 for size in batch) <= 1
     )
-    stages = None
-    if gpu.has_cublas and product.result.dtype.kind >= FLOATING and is_heavy:
-        stages = _with_cublas(gpu, product, call.argument_count)
-    stages = stages or [
-        stage_of(gpu, kernels.tiled(product.shape, list(product[1:]), gpu.geometry))
-    ]
-    return launch.bind_stages(stages, call, gpu.memory, None)
+    if gpu.has_cublas and product.result.dtype.kind >= FLOATING and is_heavy:  # noqa: SIM102
+        if found := _with_cublas(gpu, product, argument_count):
+            return found
+    return [stage_of(gpu, kernels.tiled(product.shape, list(product[1:]), gpu.geometry))]
 
 
 def _packed(gpu: Gpu, product: Product, side: int, argument: int) -> tuple[Stage, Operand]:
@@ -68,5 +62,7 @@ def _with_cublas(gpu: Gpu, product: Product, argument_count: int) -> list[Stage]
     table = call_header(gpu, cublas.gemm_address()) + cublas.arguments(
         gpu, dtype, depth, form, *batch
     )
-    grid = make_grid(host_kernel("gemm"), axes, 0, 1, 0, independent=False, parameters=table)
-    return [*stages, Stage(grid, operands, range(3), [2])]
+    grid = make_grid(
+        host_kernel("gemm"), axes, 0, 1, LAUNCH_NS, independent=False, parameters=table
+    )
+    return [*stages, Stage(grid, operands, range(3), [2], context=cublas.in_use)]

@@ -94,6 +94,8 @@ class Heap(Pool):
 
     def borrow(self, address: int, nbytes: int, dtype: np.dtype[Any], owner: object) -> Storage:
         storage = object.__new__(Storage)
-        storage.size, storage.loan, storage.heap = 0, _Borrowed(self.gpu, owner), self
+        storage.size, storage.heap = 0, self
+        if owner is not None:
+            storage.loan = _Borrowed(self.gpu, owner)
         storage.address, storage.nbytes, storage.dtype = address, nbytes, dtype
         return storage

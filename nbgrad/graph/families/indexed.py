@@ -163,7 +163,7 @@ def _checked_index(slot: int, dtype: DType, wraps: bool) -> Expr:
 @functools.cache
 def _trace_check(dtype: DType, wraps: bool) -> Body:
     fold = loops.fold(_checked_index(0, dtype, wraps), 0, operator.or_)
-    return Body(loops.write(2, loops.accumulated(dtypes.int64), dtypes.int64), fold)
+    return loops.totals([2], [fold])
 
 
 def _displacement(index_dtypes: Sequence[DType], wraps: bool) -> Expr:

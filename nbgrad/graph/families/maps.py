@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Extent, Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.devices import HOST
@@ -16,6 +15,7 @@ from nbgrad.core.promotion import common_device
 from nbgrad.core.spec import ZERO, Key, Spec, spec_of
 from nbgrad.graph.base import make, zero_tensor
 from nbgrad.graph.batching import BatchLevel, aligned
+from nbgrad.graph.capture import gated
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.pointwise import (
     Pointwise,
@@ -97,7 +97,7 @@ class Map(Instance):
         ):
             return None  # a failure must leave the target alone, and a rounding must not be skipped
         call = Call(1 + len(self.keys), None, on_overlap=on_overlap, device=target.device)
-        return backend_of(target.device).compile(self._loop(target, 1, 0), call)
+        return gated(self._loop(target, 1, 0), call)
 
     def is_differentiable(self, index: int) -> bool:
         return self.definition.operands[index] not in self.definition.exact or bool(
@@ -230,7 +230,7 @@ def copy_into(source: Spec, target: Spec, *, adding: bool = False) -> Launch:
         loop = Map((target, source), target, definition=_ADD)._loop(target, 0, 0)
     else:
         loop = Map((source,), target, definition=_COPY)._loop(target, 1, 0)
-    return backend_of(target.device).compile(loop, Call(2, None, device=target.device))
+    return gated(loop, Call(2, None, device=target.device))
 
 
 def copier(source: Spec, result: Spec) -> Launch:

@@ -153,12 +153,13 @@ def trace_pull(
         for slot, position in enumerate(definition.needs[index], 1)
     ]
     is_identity = rule(g, *arguments) is g
-    value, fold = cast(adjoint(rule, g, arguments, common.is_complex), dtype), None
+    value = cast(adjoint(rule, g, arguments, common.is_complex), dtype)
+    folds = (loops.fold(value, 0, operator.add),) if summed else ()
     if summed:
-        value, fold = loops.accumulated(value.dtype), loops.fold(value, 0, operator.add)
+        value = loops.accumulated(value.dtype)
     if added is not None:
         value = added.read(count + 1) + value
-    return Body(loops.write(count, value, dtype), fold), is_identity
+    return Body(loops.write(count, value, dtype), folds), is_identity
 
 
 @functools.lru_cache(maxsize=4096)

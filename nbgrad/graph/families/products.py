@@ -6,13 +6,12 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Launch, Product
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import Shape
 from nbgrad.core.spec import Spec
 from nbgrad.graph.base import make
-from nbgrad.graph.instance import compile_loop
+from nbgrad.graph.capture import gated
 from nbgrad.graph.widening import Recipe, recipes
 from nbgrad.kernels import loop as loops
 from nbgrad.kernels.loop import Body, Loop, Operand
@@ -27,7 +26,7 @@ def _products(dtype: DType, summed: bool) -> Body:
     if not summed:
         return Body(loops.write(2, product, dtype))
     fold = loops.fold(product, 0, operator.add)
-    return Body(loops.write(2, loops.accumulated(fold.dtype), dtype), fold)
+    return Body(loops.write(2, loops.accumulated(fold.dtype), dtype), (fold,))
 
 
 def _merged(dims: list[Dim]) -> list[Dim]:
@@ -66,17 +65,15 @@ def contraction(
 
     def build(shape: Shape, operands: Sequence[Operand], result: Spec) -> Launch | None:
         _, rows, columns, depth = _classify(shape, operands)
+        product = None
         if rows and columns and depth and 0 not in shape:
             product = _as_matrices(shape, operands)
-            call = Call(argument_count, make(result, None), device=result.device)
-            launch = product and backend_of(result.device).compile_product(product, call)
-            if launch or not at_any_speed:
-                return launch
+            if product is None and not at_any_speed:
+                return None
         summed = tuple(dim for dim, stride in enumerate(operands[2].strides) if not stride)
         body = _products(result.dtype, summed=bool(depth) or 0 in shape)
-        return compile_loop(
-            Loop(body, shape, operands, summed if body.fold else ()), argument_count, result
-        )
+        call = Call(argument_count, make(result, None), device=result.device)
+        return gated(Loop(body, shape, operands, summed if body.fold else ()), call, product)
 
     launch = build(shape, operands, result)
     if launch is not None:

@@ -82,7 +82,9 @@ def _trace(member: type[Folding], sources: tuple[Source, ...], dtype: DType, wid
         values = [cast(term_in(value, dtype), wide) for value in values]
     fold = member.fold(values, loops.read_position(slot + 1), dtype)
     total = loops.accumulated(fold.dtype)
-    return Body(loops.write(slot, member.finish(total, loops.read_position(slot + 2)), dtype), fold)
+    return Body(
+        loops.write(slot, member.finish(total, loops.read_position(slot + 2)), dtype), (fold,)
+    )
 
 
 def total_dtype(spec: Spec) -> DType:

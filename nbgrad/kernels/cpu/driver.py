@@ -19,7 +19,7 @@ from nbgrad.kernels.cpu.intrinsics import (
     native,
     pause,
     publish,
-    stack_words,
+    stack_space,
     words,
 )
 
@@ -33,8 +33,6 @@ acquire = c_function("PyThread_acquire_lock", "int")
 acquire_within = c_function("PyThread_acquire_lock_timed", "int")
 release = c_function("PyThread_release_lock")
 
-stack_pointers, stack_counters = stack_words(t.MAX_OPERANDS), stack_words(t.MAX_GRID_DIMS)
-
 
 @native
 def run_tiles(grid_at: int, pointers_at: int, start: int, stop: int) -> int:
@@ -42,8 +40,8 @@ def run_tiles(grid_at: int, pointers_at: int, start: int, stop: int) -> int:
     count, dims = grid[t.OPERAND_COUNT], grid[t.DIM_COUNT]
     record = count + 1
     parameters = grid_at + 8 * (t.GRID_HEADER + dims * record)
-    current_at = stack_pointers()
-    current, index = words(current_at), words(stack_counters())
+    current_at = stack_space(count + dims)
+    current, index = words(current_at), words(current_at + 8 * count)
     rest = start
     for dim in range(dims):
         size = grid[t.GRID_HEADER + dim * record]
@@ -165,3 +163,23 @@ def run_grid(pool_at: int, grid_at: int, pointers_at: int) -> int:
     failed = pool[t.FAILED]
     publish(pool_at + 8 * t.BUSY, 0)
     return failed
+
+
+def run_steps(pointers_at: int, parameters_at: int, operand_count: int, columns: int) -> int:
+    """A tile kernel that runs a list of grids, until one fails.
+
+    Their operands lie at fixed distances from its own.
+    """
+    pointers, table_at = words(pointers_at), parameters_at + 16 * operand_count
+    table, step_at = words(table_at), table_at + 8 * t.STEPS_HEADER
+    places_at = stack_space(table[t.MOST_PLACES])
+    for _ in range(table[t.STEP_COUNT]):
+        step = words(step_at)
+        count = words(step[0])[t.OPERAND_COUNT]
+        for i in range(count):
+            words(places_at)[i] = pointers[step[1 + 2 * i]] + step[2 + 2 * i]
+        failure = run_grid(table[t.STEPS_POOL], step[0], places_at)
+        if failure:
+            return failure
+        step_at += 8 * (1 + 2 * count)
+    return 0

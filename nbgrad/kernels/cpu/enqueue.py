@@ -19,20 +19,21 @@ stack_places, stack_values = stack_words(t.MAX_PARAMETERS), stack_words(t.MAX_PA
 
 @native
 def enter(call_at: int) -> int:
-    """Make the device's context this thread's. The result is one to restore afterwards, or 0."""
+    """Make the device's context this thread's. The result is one to restore afterwards, or -1."""
     call, current_at = words(call_at), stack_context()
     words(current_at)[0] = 0
     if call[t.CONTEXT]:
         call_for_status(call[t.GET_CONTEXT], current_at)
-    if words(current_at)[0] == call[t.CONTEXT]:
-        return 0
+    previous = words(current_at)[0]
+    if previous == call[t.CONTEXT]:
+        return -1
     call_for_status(call[t.SET_CONTEXT], call[t.CONTEXT])
-    return words(current_at)[0]
+    return -1 if previous == 0 and call[t.IS_DEFAULT] else previous
 
 
 @native
 def leave(call_at: int, previous: int, status: int, library: int) -> int:
-    if previous:
+    if previous != -1:
         call_for_status(words(call_at)[t.SET_CONTEXT], previous)
     return status << t.CODE_SHIFT | library if status else 0
 
@@ -75,9 +76,8 @@ def launch_kernel(pointers_at: int, parameters_at: int, operand_count: int, colu
 def gemm(pointers_at: int, parameters_at: int, rows: int, columns: int) -> int:
     """``cublasGemmStridedBatchedEx``, with the words that `cublas.arguments` lists."""
     call_at = parameters_at + 8 * 6  # past the strides
-    at = call_at + 8 * t.CUDA_CALL
-    given, pointers, previous = words(at), words(pointers_at), enter(call_at)
-    one_at, zero_at, kind = at + 8 * 14, at + 8 * 16, given[4]
+    given, pointers, previous = words(call_at + 8 * t.CUDA_CALL), words(pointers_at), enter(call_at)
+    one_at, zero_at, kind = given[14], given[14] + 16, given[4]
     status = call_for_status(
         words(call_at)[t.FUNCTION], given[0], given[1], given[2], columns, rows, given[3], one_at,
         pointers[1], kind, given[5], given[8], pointers[0], kind, given[6], given[9], zero_at,

@@ -16,7 +16,7 @@ from nbgrad.kernels.cpu.intrinsics import (
     call_pointer,
     export_to_c,
     native,
-    stack_words,
+    stack_space,
     words,
 )
 
@@ -39,15 +39,16 @@ bad_argument = c_function("PyErr_BadArgument", "int")
 incref, decref = c_function("Py_IncRef"), c_function("Py_DecRef")
 release_gil, restore_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 
-stack_pointers, stack_numbers = stack_words(t.MAX_OPERANDS), stack_words(2 * t.MAX_OPERANDS)
-stack_storages, stack_arguments = stack_words(t.MAX_OPERANDS), stack_words(t.MAX_OPERANDS + 1)
+new_tuple, set_tuple_item = c_function("PyTuple_New"), c_function("PyTuple_SetItem", "int")
+list_item, bytearray_data = c_function("PyList_GetItem"), c_function("PyByteArray_AsString")
 
 
 @native
 def report(table_at: int, reason: int, arguments_at: int) -> int:
     """Let the launch's Python handler raise, or finish the work another way."""
-    table, passed_at = words(table_at), stack_arguments()
-    passed, count = words(passed_at), table[t.ARGUMENT_COUNT]
+    table, count = words(table_at), words(table_at)[t.ARGUMENT_COUNT]
+    passed_at = stack_space(count + 1)
+    passed = words(passed_at)
     passed[0] = new_integer(reason)
     for i in range(count):
         passed[i + 1] = words(arguments_at)[i]
@@ -67,7 +68,7 @@ def overlaps(table_at: int, pointers_at: int, count: int) -> bool:
         for j in range(count):
             other = words(records + 8 * t.RECORD * j)
             gap = pointers[j] - pointers[i]
-            if j == i or other[t.SOURCE] != t.FROM_ARRAY:
+            if j == i or other[t.SOURCE] != t.FROM_ARRAY or not other[t.BYTE_SPAN]:
                 continue
             if gap == 0 and other[t.ALIASING] == t.MAY_COINCIDE:
                 continue
@@ -77,13 +78,48 @@ def overlaps(table_at: int, pointers_at: int, count: int) -> bool:
 
 
 @native
-def new_storage(table_at: int) -> int:
-    table = words(table_at)
-    if table[t.ALLOCATOR]:
-        return call_without_arguments(table[t.ALLOCATOR])
-    dtype, shape = table[t.RESULT_DTYPE], table_at + 8 * t.RESULT_LENGTH
+def new_storage(table_at: int, record_at: int) -> int:
+    table, record = words(table_at), words(record_at)
+    if record[t.ALLOCATOR]:
+        return call_without_arguments(record[t.ALLOCATOR])
+    dtype, shape = record[t.NEW_DTYPE], record_at + 8 * t.NEW_LENGTH
     incref(dtype)
     return call_pointer(table[t.NEW_NDARRAY], table[t.NDARRAY_CLASS], dtype, 1, shape, 0, 0, 0, 0)
+
+
+@native
+def new_array(record_at: int, storage: int, storage_slot: int) -> int:
+    """A copy of the prototype, over the storage."""
+    prototype = words(words(record_at)[t.PROTOTYPE])
+    array = new_object(prototype[CLASS], 0)
+    for slot in range(HEAD, words(record_at)[t.PROTOTYPE_WORDS] if array else 0):
+        words(array)[slot] = storage if slot == storage_slot else prototype[slot]
+        incref(words(array)[slot])
+    return array
+
+
+@native
+def returned(table_at: int, records_at: int, storages_at: int, storage_slot: int) -> int:
+    count, storages = words(table_at)[t.RETURNED], words(storages_at)
+    if count == 0:
+        incref(words(table_at)[t.NONE])
+        return words(table_at)[t.NONE]
+    if count == 1:
+        return new_array(records_at, storages[0], storage_slot)
+    arrays = new_tuple(count)
+    for i in range(count if arrays else 0):
+        array = new_array(records_at + 8 * t.NEW_RECORD * i, storages[i], storage_slot)
+        if array == 0:
+            decref(arrays)
+            return 0
+        set_tuple_item(arrays, i, array)
+    return arrays
+
+
+@native
+def drop(objects_at: int, count: int) -> None:
+    for i in range(count):
+        decref(words(objects_at)[i])
 
 
 @native
@@ -103,32 +139,25 @@ def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int
         if argument_count != table[t.ARGUMENT_COUNT]:
             return bad_argument()
         count = words(table[t.LAUNCH_GRID])[t.OPERAND_COUNT]
-        prototype = table[t.PROTOTYPE]
-        result = storage = 0
-        if table[t.PROTOTYPE_WORDS]:  # first, as an allocator runs Python code
-            storage = new_storage(table_at)
-            result = new_object(words(prototype)[CLASS], 0) if storage else 0
-            if result == 0:
-                decref(storage)
+        new_count, news_at = table[t.NEW_COUNT], table_at + 8 * (t.LAUNCH_HEADER + t.RECORD * count)
+        pointers_at = stack_space(4 * count + new_count)
+        numbers_at, held_at, made_at = (
+            pointers_at + 8 * count, pointers_at + 24 * count, pointers_at + 32 * count
+        )  # fmt: skip
+        pointers, numbers, held = words(pointers_at), words(numbers_at), words(held_at)
+        for i in range(new_count):  # first, as an allocator runs Python code
+            words(made_at)[i] = new_storage(table_at, news_at + 8 * t.NEW_RECORD * i)
+            if words(made_at)[i] == 0:
+                drop(made_at, i)
                 return 0
-            for slot in range(HEAD, table[t.PROTOTYPE_WORDS]):
-                if slot != storage_slot:
-                    words(result)[slot] = words(prototype)[slot]
-                    incref(words(prototype)[slot])
-            words(result)[storage_slot] = storage
-        else:
-            result = prototype
-            incref(result)
 
-        pointers_at, numbers_at = stack_pointers(), stack_numbers()
-        pointers, numbers, held = words(pointers_at), words(numbers_at), words(stack_storages())
         failure = 0
         for i in range(count):
             record = words(table_at + 8 * (t.LAUNCH_HEADER + t.RECORD * i))
             source, address = record[t.SOURCE], record[t.BYTE_OFFSET]
             held[i] = 0
             if source == t.FROM_RESULT:
-                address += address_of(storage, table_at)
+                address += address_of(words(made_at)[record[t.ARGUMENT]], table_at)
             elif source == t.FROM_ARRAY:
                 array = words(arguments[record[t.ARGUMENT]])
                 if not (
@@ -150,7 +179,7 @@ def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int
                 else:
                     numbers[2 * i] = as_integer(number)
                     if numbers[2 * i] == -1 and error_occurred():
-                        decref(result)
+                        drop(made_at, new_count)
                         return 0
             pointers[i] = address
 
@@ -165,11 +194,19 @@ def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int
             failure = run_grid(table[t.LAUNCH_POOL], table[t.LAUNCH_GRID], pointers_at)
             if thread:
                 restore_gil(thread)
-                for i in range(count):
-                    decref(held[i])
-        if failure:
-            decref(result)
-            return report(table_at, failure, arguments_at)
-        return result
+                drop(held_at, count)
+        result = 0 if failure else returned(table_at, news_at, made_at, storage_slot)
+        drop(made_at, new_count)
+        return report(table_at, failure, arguments_at) if failure else result
 
     return launch
+
+
+def switch(owner: int, arguments_at: int, argument_count: int) -> int:
+    """Call the first item of a list, or the second while the bytearray after them is set."""
+    export_to_c()
+    target = list_item(owner, 1 if words(bytearray_data(list_item(owner, 2)))[0] else 0)
+    incref(target)
+    result = call_with_arguments(target, arguments_at, argument_count, 0)
+    decref(target)
+    return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu import pool
@@ -41,7 +41,7 @@ class Axis(NamedTuple):
 
 class Grid(NamedTuple):
     table: array[int]
-    releases_gil: bool
+    nanoseconds: float  # on the host, by estimate
 
 
 class Stage(NamedTuple):
@@ -53,6 +53,7 @@ class Stage(NamedTuple):
     used: Collection[int]  # operands
     written: Collection[int]
     scratch: tuple[int, DType] | None = None
+    context: Any = None  # to be entered while it runs
 
 
 def make_grid(
@@ -78,11 +79,17 @@ def make_grid(
         steps = axis.tile_strides or [stride * axis.tile for stride in axis.strides]
         table += [axis.tiles, *(steps if axis.tiles > 1 else [0] * len(steps))]
     table += [*columns.strides, *rows.strides, *parameters]
-    return Grid(array("q", table), nanoseconds > RELEASE_GIL_ABOVE_NS)
+    return Grid(array("q", table), nanoseconds)
+
+
+def single_call(kernel: int, operands: int, parameters: Sequence[int], nanoseconds: float) -> Grid:
+    """A grid of one tile, whose rows say how many strides come before the parameters."""
+    whole = Axis(operands or 1, (0,) * operands, tile=operands or 1)
+    return make_grid(kernel, [whole], 0, 0, nanoseconds, parameters=parameters)
 
 
 def empty_grid() -> Grid:
-    return Grid(array("q", [0] * (t.GRID_HEADER + 1)), False)
+    return Grid(array("q", [0] * (t.GRID_HEADER + 1)), 0)
 
 
 def even_tile(size: int, pieces: float, multiple: int = 1) -> int:

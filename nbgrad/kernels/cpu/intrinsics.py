@@ -87,6 +87,7 @@ call_kernel = _on_words(_call_kernel)
 call_pointer = _on_words(lambda build, *args: _call_at(build, WORD, *args))
 call_for_status = _on_words(lambda b, *args: b.ir.zext(_call_at(b, INT32, *args), WORD))
 float32_bits = _on_words(_narrow)  # from those of a float64
+stack_space = _on_words(lambda b, count: b.ir.ptrtoint(b.ir.alloca(WORD, count), WORD))  # words
 
 
 def stack_words(count: int) -> Any:

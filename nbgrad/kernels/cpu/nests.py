@@ -9,7 +9,8 @@ from nbgrad.kernels.cpu import transpose
 from nbgrad.kernels.cpu.builder import WORD, Builder, as_kernel
 from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel
 from nbgrad.kernels.cpu.lanes import Frame, Lanes, PackedLanes, Row
-from nbgrad.kernels.loop import Fold
+from nbgrad.kernels.expr import Expr
+from nbgrad.kernels.loop import Fold, Store
 
 State = Sequence[Any]  # a fold's value: one vector per component
 
@@ -28,12 +29,16 @@ def define(kernel: Kernel) -> Callable[..., int]:
     return as_kernel(emit)
 
 
+def _inputs(stores: Sequence[Store]) -> list[Expr]:
+    return [root for place, value in stores for root in (*place.args, value)]
+
+
 class Nest:
     def __init__(self, frame: Frame, rows: Any, columns: Any) -> None:
         self.frame, self.build, self.rows, self.columns = frame, frame.build, rows, columns
         self.lanes = frame.kernel.lanes
         self.stores = frame.kernel.lowered.body.stores
-        self.stored = [root for place, value in self.stores for root in (*place.args, value)]
+        self.stored = _inputs(self.stores)
 
     def vectors(self, start: Any = 0) -> Iterator[tuple[Any, Any]]:
         """Emit the caller's code for the whole vectors of a row, then for a masked last one."""
@@ -90,6 +95,8 @@ class FoldNest(Nest):
         super().__init__(frame, rows, columns)
         assert frame.kernel.lowered.body.fold is not None
         self.fold: Fold = frame.kernel.lowered.body.fold
+        self.beside = frame.kernel.lowered.body.beside
+        self.each = [*self.fold.terms, *_inputs(self.beside)]  # what every element needs
 
     def _apart(self, width: int) -> Lanes:
         """Lanes for expressions that read no operand."""
@@ -124,6 +131,7 @@ class FoldNest(Nest):
 
     def _absorb(self, variables: State, lanes: Lanes, mask: Any = None) -> State:
         terms = lanes.evaluate(self.fold.terms)
+        lanes.store(self.beside)
         if mask is not None:
             terms = [
                 self.build.ir.select(mask, *each) for each in zip(terms, self._identity(self.lanes))
@@ -139,16 +147,18 @@ class FoldNest(Nest):
     def reduce_along_rows(self) -> None:
         build = self.build
         # Several vectors at once hide the latency of combining; a long body hides it by itself.
-        wide = self.lanes * (4 if self.frame.kernel.lowered.operations < 16 else 2)
-        widely = build.round_down(self.columns, wide)
+        operations = self.frame.kernel.lowered.operations
+        wide = self.lanes * (4 if operations < 16 else 2 if operations < 100 else 1)
+        widely = build.round_down(self.columns, wide) if wide > self.lanes else 0
         with build.loop(0, self.rows) as index:
-            row = self.frame.row(index, self.fold.terms)
+            row = self.frame.row(index, self.each)
             total = self._start(self.lanes)
-            with build.ir.if_then(build.less(0, widely)):
-                partial = self._start(wide)
-                with build.loop(0, widely, wide) as column:
-                    self._absorb(partial, Lanes(row, column, wide))
-                self._set(total, self._narrow(self._get(partial), self.lanes))
+            if wide > self.lanes:
+                with build.ir.if_then(build.less(0, widely)):
+                    partial = self._start(wide)
+                    with build.loop(0, widely, wide) as column:
+                        self._absorb(partial, Lanes(row, column, wide))
+                    self._set(total, self._narrow(self._get(partial), self.lanes))
             for column, mask in self.vectors(widely):
                 self._absorb(total, Lanes(row, column, self.lanes, mask), mask)
             result = Lanes(self.frame.row(index, self.stored), WORD(0), 1)
@@ -156,12 +166,16 @@ class FoldNest(Nest):
 
     def reduce_down_columns(self) -> None:
         build, identity = self.build, self._identity(self.lanes)
-        itemsize = self.fold.terms[0].dtype.itemsize  # generous for booleans, which are bits here
-        buffers = [build.scratch(BUFFERED_COLUMNS * itemsize) for _ in identity]
+        sizes = [term.dtype.itemsize for term in self.fold.terms]  # generous for booleans' bits
+        buffers = [build.scratch(BUFFERED_COLUMNS * size) for size in sizes]
 
         def totals(column: Any) -> State:
-            addresses = (build.advance(buffer, column, itemsize) for buffer in buffers)
-            return [build.ir.inttoptr(at, identity[0].type.as_pointer()) for at in addresses]
+            addresses = (
+                build.advance(buffer, column, size) for buffer, size in zip(buffers, sizes)
+            )
+            return [
+                build.ir.inttoptr(at, x.type.as_pointer()) for at, x in zip(addresses, identity)
+            ]
 
         with build.loop(0, self.columns, self.lanes) as column:
             self._set(totals(column), identity)
@@ -170,7 +184,7 @@ class FoldNest(Nest):
             for column, mask in self.vectors():
                 group, total = self._start(self.lanes), totals(column)
                 with build.loop(top, bottom) as index:
-                    row = self.frame.row(index, self.fold.terms)
+                    row = self.frame.row(index, self.each)
                     self._absorb(group, Lanes(row, column, self.lanes, mask))
                 self._set(total, self._combine(self._get(total), self._get(group)))
         result = self.frame.row(0, self.stored)

@@ -7,8 +7,8 @@ import math
 from nbgrad.kernels.cpu import kernel, target
 from nbgrad.kernels.cpu.grid import Axis, Stage, even_tile, make_grid, wanted_tiles
 from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel, Packing, lower
-from nbgrad.kernels.dims import Dim, in_memory, merged_dims, split, work_of
-from nbgrad.kernels.loop import POSITION, RESULT, TENSOR, Loop, Operand
+from nbgrad.kernels.dims import Dim, cut, in_memory, merged_dims, with_slots, work_of
+from nbgrad.kernels.loop import POSITION, Loop
 
 # The longest runs that one accumulator folds; longer ones go through partial results.
 FOLDED_ALONG_ROW = 8192
@@ -21,6 +21,7 @@ PACK_FROM = 16_384  # higher, as each length of row is another kernel
 BYTES_PER_NS = 100  # from the second-level cache
 OPERATIONS_PER_NS = 8  # on whole vectors
 ROW_NS = 1
+_MANY = 64
 
 
 def schedule(given: Loop, argument_count: int) -> list[Stage]:
@@ -39,6 +40,7 @@ class _Plan:
         self.lowered = lower(loop.body)
         self.body, self.in_memory, self.dims = loop.body, in_memory(loop), merged_dims(loop)
         self.elements = math.prod(loop.shape)
+        self.is_large = loop.recurs or self.elements > SPECIALISE_ABOVE
 
     def _find(self, folded: bool, start: int = 0) -> int:
         """The innermost such dimension from ``start`` on; one of size 1 is added if need be."""
@@ -64,7 +66,7 @@ class _Plan:
 
     def _lanes(self) -> int:
         lanes, columns = self._widest(), self.dims[0].size
-        if self.elements > SPECIALISE_ABOVE and columns < lanes:
+        if self.is_large and columns < lanes:
             return max(2, 1 << (columns - 1).bit_length())
         return lanes
 
@@ -74,11 +76,7 @@ class _Plan:
             operand = self.operands[i]
             if columns.size == 1 and i in self.in_memory:
                 stride = 1  # any would do, and this kernel is the likeliest to exist
-            is_special = (
-                stride in (2, -1)
-                and self.elements > SPECIALISE_ABOVE
-                and not operand.dtype.is_complex
-            )
+            is_special = stride in (2, 3, 4, -1) and self.is_large and not operand.dtype.is_complex
             steps.append(stride * self._unit(i) if stride in (0, 1) or is_special else None)
         return tuple(steps)
 
@@ -124,7 +122,7 @@ class _Plan:
             and i not in self.body.written | self.body.displaced
             and self._unit(i) <= 8
         ]
-        if self.elements > SPECIALISE_ABOVE and columns.size >= 8 and not self.body.scatters:
+        if self.is_large and columns.size >= 8 and not self.body.scatters:
             for index, dim in enumerate(self.dims):
                 found = tuple((i, self._unit(i)) for i in candidates if dim.strides[i] == 1)
                 if found and dim.size >= 8:
@@ -135,7 +133,8 @@ class _Plan:
         """A kernel that packs many short rows into each vector, if every operand suits that."""
         columns, rows = self.dims[:2]
         lanes = 2 * self._widest()
-        if self.elements < PACK_FROM or columns.size > lanes // 4 or rows.size < lanes:
+        is_worth_it = self.loop.recurs or self.elements >= PACK_FROM
+        if not is_worth_it or columns.size > lanes // 4 or rows.size < lanes:
             return None
         steps: list[int | None] = []
         per_row: list[int] = []
@@ -220,33 +219,32 @@ class _Plan:
         axes = self._tiles(row_dim, nanoseconds, *limits)
         nest = "reduce_along_rows" if along else "reduce_down_columns"
         fold_dim = 0 if along else row_dim
-        left = [axes[i].tiles if i == fold_dim else dim.size for i, dim in enumerate(self.dims)]
-        if all(size == 1 for size, dim in zip(left, self.dims) if dim.folded):
-            address = kernel.address(Kernel(nest, self.lowered, lanes, self._steps()))
+        left = [
+            dim._replace(size=axes[i].tiles) if i == fold_dim else dim
+            for i, dim in enumerate(self.dims)
+        ]
+        steps = list(self._steps())
+        if all(dim.size == 1 for dim in left if dim.folded):
+            address = kernel.address(Kernel(nest, self.lowered, lanes, tuple(steps)))
             grid = make_grid(address, axes, 0, row_dim, nanoseconds)
+            if self.loop.recurs and self.dims[fold_dim].size > 1:  # ready for a longer input
+                left[fold_dim] = left[fold_dim]._replace(size=_MANY)
+                for join in cut(self.loop, left, argument_count).joins:
+                    schedule(join._replace(recurs=False), argument_count + 1)
             return [Stage(grid, self.operands, self.body.used, self.body.written)]
 
-        slot = len(self.operands)
-        gather, finish, dtype = split(self.body, slot)
-        strides = [math.prod(left[:i]) for i in range(len(left))]
+        gather, partials, scratch, joins = cut(self.loop, left, argument_count)
+        operands = with_slots(self.operands, partials)
         for i, axis in enumerate(axes):
-            step = strides[i] * dtype.itemsize
-            within, between = (0, step) if i == fold_dim else (step, step * axis.tile)
-            tile_strides = (*(stride * axis.tile for stride in axis.strides), between)
-            axes[i] = Axis(axis.size, (*axis.strides, within), axis.tile, tile_strides)
-        lowered = lower(gather)
-        steps = (*self._steps(), axes[0].strides[-1])
-        grid = make_grid(
-            kernel.address(Kernel(nest, lowered, lanes, steps)), axes, 0, row_dim, nanoseconds
-        )
-        partials = Operand(TENSOR, RESULT, dtype, ())
-        first = Stage(
-            grid, [*self.operands, partials], gather.used, gather.written, (math.prod(left), dtype)
-        )
-        operands = [
-            operand._replace(strides=tuple(dim.strides[i] for dim in self.dims))
-            for i, operand in enumerate(self.operands)
-        ]
-        operands.append(Operand(TENSOR, argument_count, dtype, tuple(strides)))
-        folded = tuple(i for i, dim in enumerate(self.dims) if dim.folded)
-        return [first, *schedule(Loop(finish, tuple(left), operands, folded), argument_count + 1)]
+            apart = {slot: each.strides[i] * each.dtype.itemsize for slot, each in partials.items()}
+            within = {slot: 0 if i == fold_dim else step for slot, step in apart.items()}
+            between = {slot: within[slot] * axis.tile or step for slot, step in apart.items()}
+            tile_strides = with_slots([stride * axis.tile for stride in axis.strides], between)
+            axes[i] = Axis(axis.size, with_slots(axis.strides, within), axis.tile, tile_strides)
+        along_rows = {slot: axes[0].strides[slot] for slot in partials}
+        address = kernel.address(Kernel(nest, lower(gather), lanes, with_slots(steps, along_rows)))
+        grid = make_grid(address, axes, 0, row_dim, nanoseconds)
+        stages = [Stage(grid, operands, gather.used, gather.written, scratch)]
+        for join in joins:
+            stages += schedule(join, argument_count + sum(bool(each.scratch) for each in stages))
+        return stages

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-MAX_OPERANDS = 80  # an index per dimension, and room to spare
-MAX_GRID_DIMS = 68
+MAX_OPERANDS = 10_000  # a launch keeps five words for each on the stack
 MAX_THREADS = 256
 MAX_PARTS_PER_THREAD = 8
 LINE = 16  # words; two cache lines, which some processors fetch together
@@ -35,30 +34,35 @@ CLAIMS = MAILBOXES + MAX_THREADS * LINE  # a line per thread, a word per part
 POOL_WORDS = CLAIMS + MAX_THREADS * LINE
 POOL, RANK, ASLEEP, BELL = range(4)  # within a mailbox
 
-# A launch. After the header comes a record per operand.
+# A list of grids, as a kernel's parameters. A step is a grid, then for each of its operands one of
+# the kernel's own and an offset from that.
+STEPS_POOL, STEP_COUNT, MOST_PLACES, STEPS_HEADER = range(4)
+
+# A launch. After the header comes a record per operand, and then one per array to allocate.
 (
     LAUNCH_GRID,
     LAUNCH_POOL,
     RELEASES_GIL,
     ARGUMENT_COUNT,
     ARRAY_CLASS,
+    NDARRAY_CLASS,
+    NEW_NDARRAY,
+    NONE,
     ON_FAILURE,
     WRITES_ARGUMENT,
-    PROTOTYPE,  # 0 if the launch returns nothing
-    PROTOTYPE_WORDS,
-    ALLOCATOR,  # 0 to ask NumPy directly, with the next four
-    NEW_NDARRAY,
-    NDARRAY_CLASS,
-    RESULT_DTYPE,
-    RESULT_LENGTH,
+    NEW_COUNT,
+    RETURNED,  # so many of the new arrays: None, the one, or a tuple
     LAUNCH_HEADER,
-) = range(15)
+) = range(13)
+# With no ALLOCATOR, NumPy is asked directly. With no PROTOTYPE, the storage is scratch.
+PROTOTYPE, PROTOTYPE_WORDS, ALLOCATOR, NEW_DTYPE, NEW_LENGTH, NEW_RECORD = range(6)
 SOURCE, ARGUMENT, ITEMSIZE, BYTE_OFFSET, BYTE_SPAN, ALIASING, STORAGE_CLASS, RECORD = range(8)
 FROM_NOWHERE, FROM_ARRAY, FROM_RESULT, FROM_INT, FROM_FLOAT, FROM_COMPLEX = range(6)  # SOURCE
 MUST_BE_APART, MAY_COINCIDE, IS_WRITTEN = range(3)  # ALIASING
 
 # A call into CUDA, as a kernel's parameters. The context is 0 where there is none to switch to.
-FUNCTION, CONTEXT, GET_CONTEXT, SET_CONTEXT, CUDA_CALL = range(5)
+# That of the default GPU stays current in a thread that had none, as other libraries would leave it.
+FUNCTION, CONTEXT, GET_CONTEXT, SET_CONTEXT, IS_DEFAULT, CUDA_CALL = range(6)
 # The rest of it, for a kernel. A record per parameter follows.
 (
     GPU_KERNEL,
@@ -76,5 +80,5 @@ MAX_PARAMETERS = 2048
 FLAG_COUNT = 4096  # so many threads can wait for checks at once
 
 # Why a launch failed. A library's own code for it is shifted left by CODE_SHIFT.
-CHECK_FAILED, OVERLAP, NOT_AN_ARRAY, CUDA_FAILED, CUBLAS_FAILED = 1, 2, 3, 4, 8
+CHECK_FAILED, OVERLAP, NOT_AN_ARRAY, CUDA_FAILED, CUBLAS_FAILED, PYTHON_FAILED = 1, 2, 3, 4, 8, 16
 CODE_SHIFT = 8

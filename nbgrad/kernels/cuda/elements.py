@@ -107,10 +107,13 @@ class Elements:
         if atomics.are_separable(body):
             for store in body.stores:
                 self._update(store)
-            return
+        else:
+            self.write(body.stores, guards)
+
+    def write(self, wanted: Sequence[Store], guards: Sequence[Expr] = ()) -> None:
         writes = []
-        for operand in sorted(body.written):
-            stores = [store for store in body.stores if store.place.detail[0] == operand]
+        for operand in dict.fromkeys(store.place.detail[0] for store in wanted):
+            stores = [store for store in wanted if store.place.detail[0] == operand]
             values = self.computed([store.value for store in stores])
             writes.append((self._addresses(stores[0].place), values))
         for site in range(len(self.sites)):

@@ -13,7 +13,7 @@ from nbgrad.core.dtypes import bool_, int32, int64
 from nbgrad.kernels.cuda.elements import Elements, Parts, for_gpu
 from nbgrad.kernels.cuda.frame import Frame, Job, Site, ceil_div, log2_ceil, smaller
 from nbgrad.kernels.cuda.maps import sweep
-from nbgrad.kernels.cuda.program import WIDEST_ACCESS, Program
+from nbgrad.kernels.cuda.program import Program
 from nbgrad.kernels.expr import Expr, rewrite, select, walk
 from nbgrad.kernels.loop import read
 from nbgrad.kernels.values import parts
@@ -81,21 +81,22 @@ class _Teams:
     def total(self, own: Parts) -> Parts:
         """The fold over the team, for every member."""
         program, warp = self.program, self.frame.kernel.geometry.warp
-        state, buffer = program.variable(own), program.shared(program.threads * WIDEST_ACCESS)
-        stored = int32 if own[0].dtype is bool_ else own[0].dtype
-        pitch = stored.itemsize * len(own)
+        state, stored = program.variable(own), [int32 if x.dtype is bool_ else x.dtype for x in own]
+        buffers = [program.shared(program.threads * dtype.itemsize) for dtype in stored]
         for distance in reversed(_powers_below(program.threads)):
             with program.when(self.bits & distance != 0):
                 mine = state.get()
                 if distance < warp:
                     theirs = self.shuffle(mine, self.lane ^ distance)
                 else:
-                    program.store(buffer + program.thread * pitch, [x.cast(stored) for x in mine])
+                    for buffer, x, dtype in zip(buffers, mine, stored):
+                        program.store(buffer + program.thread * dtype.itemsize, [x.cast(dtype)])
                     program.barrier()
-                    found = program.load(
-                        buffer + (program.thread ^ distance) * pitch, stored, len(own)
-                    )
-                    theirs = [x.cast(own[0].dtype) for x in found]
+                    other = program.thread ^ distance
+                    theirs = [
+                        program.load(buffer + other * dtype.itemsize, dtype)[0].cast(x.dtype)
+                        for buffer, x, dtype in zip(buffers, mine, stored)
+                    ]
                     program.barrier()
                 state.set(self.combine(mine, theirs))
         return state.get()
@@ -117,12 +118,13 @@ class _Teams:
 
 def reduce(frame: Frame) -> None:
     teams, program = _Teams(frame), frame.program
-    terms = teams.fold.terms
+    terms, beside = teams.fold.terms, frame.kernel.body.beside
     with teams.each_piece() as (site, is_real):
         partial = program.variable(teams.fold.identity)
 
         def absorb(elements: Elements) -> None:
             values = elements.computed(terms)
+            elements.write(beside)  # a team with nothing to do writes the same values again
             while len(values) > 1:
                 values = [teams.combine(*pair) for pair in zip(values[::2], values[1::2])]
             partial.set(teams.combine(partial.get(), values[0]))
@@ -130,7 +132,8 @@ def reduce(frame: Frame) -> None:
         # The pieces interleave, as if their teams were one.
         rank = site[teams.piece_dim] * teams.size + teams.member
         everyone = frame.count(teams.piece_dim) * teams.size
-        read_along = sorted({node.detail[0] for node in walk(terms) if node.op == "load"})
+        touched = [*terms, *(expr for store in beside for expr in store)]
+        read_along = sorted({node.detail[0] for node in walk(touched) if node.op == "load"})
         sweep(frame, range(frame.kernel.folded), rank, everyone, absorb, site, read_along)
         result = Elements(frame, [site])
         result.totals = [teams.total(partial.get())]

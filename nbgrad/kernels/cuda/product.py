@@ -32,7 +32,7 @@ def _tile_shape(threads: int) -> tuple[int, int]:
 @functools.cache
 def _body(dtype: DType) -> Body:
     fold = loops.fold(loops.read(0, dtype) * loops.read(1, dtype), 0, operator.add)
-    return Body(loops.write(2, loops.accumulated(fold.dtype), dtype), fold)
+    return Body(loops.write(2, loops.accumulated(fold.dtype), dtype), (fold,))
 
 
 def _nest(dtype: DType, frame: Frame) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nbgrad.core.dtypes import dtype as DType
@@ -12,8 +12,9 @@ from nbgrad.core.dtypes import int32, int64
 from nbgrad.kernels.cuda import atomics, folds, maps
 from nbgrad.kernels.cuda.frame import Frame, Geometry, Job, Kernel, ceil_div, log2_ceil
 from nbgrad.kernels.cuda.program import WIDEST_ACCESS
-from nbgrad.kernels.dims import Dim, in_memory, merged_dims, split, work_of
-from nbgrad.kernels.loop import RESULT, TENSOR, Body, Loop, Operand
+from nbgrad.kernels.dims import Dim, as_loop, cut, in_memory, merged_dims, with_slots, work_of
+from nbgrad.kernels.loop import RESULT, TENSOR, Body, Loop, Operand, read, totals
+from nbgrad.kernels.values import parts
 
 NARROW_BELOW = 10**9  # elements and offsets, which leaves an int32 counter room to overshoot
 UNROLLED_NODES = 1024  # the most operations to spell out for one turn of a thread's loop
@@ -55,7 +56,7 @@ class Plan:
         self.in_memory = [i for i in in_memory(loop) if not loop.operands[i].on_host]
         self.dims = dims or merged_dims(loop) or [self._unit_dim()]
         self.elements = math.prod(loop.shape)
-        self.is_small = self.elements <= geometry.small
+        self.loop, self.is_small = loop, self.elements <= geometry.small and not loop.recurs
 
     def _unit_dim(self, folded: bool = False) -> Dim:
         return Dim(1, (0,) * len(self.operands), folded)
@@ -152,23 +153,15 @@ class Plan:
         length = math.prod(dim.size for dim in folded)
         return along, len(folded), length, self.elements // length
 
-    def _add_operand(self, operand: Operand, strides: Sequence[int]) -> None:
-        self.in_memory.append(len(self.operands))
-        self.operands = [*self.operands, operand]
-        self.dims = [d._replace(strides=(*d.strides, s)) for d, s in zip(self.dims, strides)]
-
-    def _as_loop(self, body: Body, scans: bool = False) -> Loop:
-        operands = [
-            operand._replace(strides=tuple(dim.strides[i] for dim in self.dims))
-            for i, operand in enumerate(self.operands)
+    def _set_operands(self, changes: Mapping[int, Operand]) -> None:
+        self.in_memory += [slot for slot in changes if slot not in self.in_memory]
+        self.operands = list(with_slots(self.operands, changes))
+        self.dims = [
+            dim._replace(
+                strides=with_slots(dim.strides, {s: o.strides[i] for s, o in changes.items()})
+            )
+            for i, dim in enumerate(self.dims)
         ]
-        folded = tuple(i for i, dim in enumerate(self.dims) if dim.folded)
-        return Loop(body, tuple(dim.size for dim in self.dims), operands, folded, scans)
-
-    def _packed_strides(self, folded: int) -> list[int]:
-        """For a partial result per piece of each result."""
-        sizes = [dim.size for dim in self.dims[folded:]]
-        return [0] * folded + [math.prod(sizes[:i]) for i in range(len(sizes))]
 
     def _blocks(self, results: int, team: int) -> int:
         return ceil_div(results, self.geometry.threads // team) * self.dims[-1].size
@@ -190,18 +183,18 @@ class Plan:
         later: list[Step] = []
         scratch = None
         if pieces > 1:
-            self.body, finish, dtype = split(self.body, len(self.operands))
-            self._add_operand(Operand(TENSOR, RESULT, dtype, ()), self._packed_strides(folded))
-            ending = self._as_loop(finish)
-            partials = ending.operands[-1]._replace(argument=argument_count)
-            ending = Loop(
-                finish,
-                (*[1] * folded, *ending.shape[folded:]),
-                [*ending.operands[:-1], partials],
-                (len(self.dims) - 1,),
+            *others, last = self.dims
+            left = [dim._replace(size=1) if dim.folded else dim for dim in others]
+            self.body, partials, scratch, joins = cut(
+                self.loop, [*left, last._replace(folded=True)], argument_count
             )
-            later = schedule(ending, argument_count + 1, self.geometry)
-            scratch = results * pieces, dtype
+            still = (0,) * folded
+            self._set_operands(
+                {s: o._replace(strides=still + o.strides[folded:]) for s, o in partials.items()}
+            )
+            for join in joins:
+                count = argument_count + 1 + sum(bool(each.scratch) for each in later)
+                later += schedule(join, count, self.geometry)
         kernel = self.kernel(folds.reduce, folded=folded, width=width, depth=depth)
         step = self.step(kernel, self._blocks(results, team), team, 1 if along else threads // team)
         return [step._replace(scratch=scratch), *later]
@@ -224,25 +217,33 @@ class Plan:
 
     def _carries(self, argument_count: int) -> list[Step]:
         """Steps that reduce each piece but the last, and scan those totals into a new operand."""
-        along, *kept, cut = self.dims
-        span, slot = ceil_div(along.size, cut.size), len(self.operands)
-        gather, finish, dtype = split(self.body, slot)
-        self._add_operand(Operand(TENSOR, RESULT, dtype, ()), self._packed_strides(1))
-        whole = self._as_loop(gather)
-        shape = (span, *(dim.size for dim in kept), cut.size - 1)
+        along, *kept, pieces = self.dims
+        span, slot, fold = ceil_div(along.size, pieces.size), len(self.operands), self.body.folds[0]
+        shape = (span, *(dim.size for dim in kept), pieces.size - 1)
+        strides = (0, *(math.prod(shape[1:i]) for i in range(1, len(shape))))
+        partials, scratch = (
+            Operand(TENSOR, RESULT, fold.dtype, strides),
+            (math.prod(shape[1:]), fold.dtype),
+        )
         operands = [
-            each._replace(strides=(*each.strides[:-1], each.strides[-1] or each.strides[0] * span))
-            for each in whole.operands
+            each._replace(strides=(*each.strides[:-1], each.strides[0] * span))
+            for each in as_loop(self.body, self.dims, self.operands).operands
         ]
-        scratch = math.prod(shape[1:]), dtype
-        steps = schedule(Loop(gather, shape, operands, (0,)), argument_count, self.geometry)
+        gather, running = _carrying(self.body, slot)
+        steps = schedule(
+            Loop(gather, shape, [*operands, partials], (0,)), argument_count, self.geometry
+        )
         steps[-1] = steps[-1]._replace(scratch=scratch)
-        totals = operands[slot]._replace(argument=argument_count + len(steps) - 1)
-        running = Loop(
-            split(finish, slot + 1)[0], (1, *shape[1:]), [totals] * slot + [totals, operands[slot]],
-            (len(shape) - 1,), scans=True,
-        )  # fmt: skip
-        steps += schedule(running, argument_count + len(steps), self.geometry)
+        operands = [partials._replace(argument=argument_count + len(steps) - 1), partials]
+        scan = Loop(running, (1, *shape[1:]), operands, (len(shape) - 1,), scans=True)
+        steps += schedule(scan, argument_count + len(steps), self.geometry)
         steps[-1] = steps[-1]._replace(scratch=scratch)
-        self.operands[slot] = self.operands[slot]._replace(argument=argument_count + len(steps) - 1)
+        self._set_operands({slot: partials._replace(argument=argument_count + len(steps) - 1)})
         return steps
+
+
+@functools.lru_cache(maxsize=256)
+def _carrying(body: Body, slot: int) -> tuple[Body, Body]:
+    """A scan's fold, stored in ``slot``, and the same fold from operand 0 to operand 1."""
+    (fold,) = body.folds
+    return totals([slot], [fold]), totals([1], [fold._replace(terms=parts(read(0, fold.dtype)))])

@@ -1,0 +1,1 @@
+"""Record launches, fuse them into few kernels, and replay those in one native call."""

@@ -1,0 +1,263 @@
+"""The autograd graph of a traced forward pass, as a pattern that one node stands for.
+
+That node's backward pass makes the graph again and runs the engine over it. This is fused like any
+other tensor code, or run as it is when it has to be differentiated again.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbgrad.backends.base import Extent, Launch
+from nbgrad.core.spec import ZERO, Spec
+from nbgrad.fusion import nodes as values
+from nbgrad.fusion.keeping import Keeping, flat_spec
+from nbgrad.fusion.program import start_of
+from nbgrad.fusion.recorder import PLAIN_FLAGS, Input, Recorder, Unrecordable
+from nbgrad.fusion.values import Buffer
+from nbgrad.graph.base import AnyTensor, aliases_of, make, tick
+from nbgrad.graph.engine import BackwardPass, Slots
+from nbgrad.graph.instance import compile_loop
+from nbgrad.graph.modes import mode
+from nbgrad.graph.node import AccumulateGrad, Edge, Node, attach
+from nbgrad.graph.regions import CopySlices
+from nbgrad.graph.validation import strided
+from nbgrad.kernels.loop import RESULT
+
+if TYPE_CHECKING:
+    from nbgrad._tensor import Tensor
+
+
+def shifted(holder: Tensor, spec: Spec, nbytes: int) -> Tensor:
+    """An alias that starts so many bytes after a tensor."""
+    offset = (start_of(holder) + nbytes) // spec.dtype.itemsize
+    return make(spec, holder._storage, offset, holder._aliases or aliases_of(holder))
+
+
+class _Saved(NamedTuple):
+    spec: Spec
+    value: values.Node | None  # None if it has no elements in memory
+    start: int
+    history: int | None  # the place of its node
+
+
+class Graph:
+    """The nodes under some tensors, with the inputs' first, and without their tensors."""
+
+    def __init__(
+        self, recorder: Recorder, outputs: Sequence[Tensor], buffer_of: Callable[[Any], Buffer]
+    ) -> None:
+        self._buffer_of = buffer_of
+        found: list[Any] = list(dict.fromkeys(tensor._node for tensor in outputs))
+        seen = set(found)
+        for node in found:
+            for parent in node.parents if node.sequence > recorder.start else ():
+                found += [] if parent in seen else [parent]
+                seen.add(parent)
+        found.sort(key=lambda node: node.sequence)
+        owners = {each.node: each for each in recorder.inputs.values()}
+        old = [node for node in found if node.sequence <= recorder.start]
+        if not owners.keys() >= set(old):
+            raise Unrecordable("its result depends on a tensor that a replay could not find")
+        self.inputs: list[Input] = [owners[node] for node in old]
+        self.saved: dict[Buffer, tuple[int, int]] = {}
+        self._places = {node: place for place, node in enumerate(found)}
+        self.outputs = [(tensor._spec.untracked, self._places[tensor._node]) for tensor in outputs]  # type: ignore[index]
+        self.nodes = [self._pattern(node) for node in found[len(old) :]]
+
+    def _pattern(self, node: Node) -> Node:
+        if type(node) is AccumulateGrad:  # of a leaf that died with the trace
+            return _Passage(())
+        if node.hooks is not None or (node.rule is None and type(node) is not CopySlices):
+            raise Unrecordable("its result's history has a hook or an autograd.Function")
+        pattern = copy.copy(node)
+        pattern.parents = tuple(self._places[parent] for parent in node.parents)  # type: ignore[misc]
+        if node.saved is not None:
+            try:
+                node.check_saved()
+            except RuntimeError:
+                raise Unrecordable("it overwrites a tensor that its gradient needs") from None
+            pattern.saved = tuple(map(self._saved, node.saved))
+        return pattern
+
+    def _saved(self, tensor: Any) -> Any:
+        if not isinstance(tensor, AnyTensor):
+            return tensor
+        spec, start = tensor._spec.untracked, start_of(tensor)
+        history = self._places.get(tensor._node)  # type: ignore[arg-type]
+        if spec.flags & ~(PLAIN_FLAGS | ZERO):
+            raise Unrecordable("its result's history holds a tensor that is sparse or batched")
+        if type(tensor._storage) is Extent:
+            return _Saved(spec, None, 0, history)
+        buffer, stop = self._buffer_of(tensor), start + spec.span * spec.dtype.itemsize
+        start, stop = (start, stop) if spec.numel else (0, 0)
+        low, high = self.saved.get(buffer, (start, stop))
+        self.saved[buffer] = min(low, start), max(high, stop)
+        return _Saved(spec, buffer.value, start, history)
+
+
+class _Passage(Node):
+    """Passes a gradient on unchanged. A pass can end here without touching the caller's nodes."""
+
+    __slots__ = ("ways",)
+
+    def __init__(self, parents: Sequence[Node], ways: Sequence[Edge] = ()) -> None:
+        self._start(parents)
+        self.ways = ways
+
+    def name(self) -> str:
+        return "AliasBackward0"
+
+    def edges(self) -> Sequence[Edge]:
+        return self.ways
+
+    def pull(self, g: Any, unwanted: Container[Node]) -> Sequence[Any]:
+        return [g]
+
+
+class _Recomputed(NamedTuple):
+    value: int
+    launch: Launch
+    arguments: Sequence[Any]  # numbers as they are, and values as a key, a spec and a byte offset
+
+
+class History:
+    """It refers to values by their ``order``, so as not to keep the trace or its tensors alive."""
+
+    def __init__(self, graph: Graph, keeping: Keeping, name: str, fuse: Callable[..., Any]) -> None:
+        self.name, self.outputs = f"{name}Backward0", graph.outputs
+        self.edges = [Edge(index, each.spec.form) for index, each in enumerate(graph.inputs)]
+        self._nodes = graph.nodes
+        for node in self._nodes:
+            node.saved = node.saved and tuple(
+                each._replace(value=each.value and each.value.order)
+                if type(each) is _Saved
+                else each  # type: ignore[arg-type]
+                for each in node.saved
+            )
+        self._kept = [(each.value.order, each.start) for each in keeping.kept]
+        self._recomputed = [
+            _recomputation(node) for node in sorted(keeping.recomputed, key=lambda node: node.order)
+        ]
+        self.fused_gradients = fuse(self.gradients)
+
+    def attach(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], kept: Any) -> None:
+        node = _Call(self, [tensor._node for tensor in inputs], kept)  # type: ignore[misc]
+        if len(outputs) == 1:
+            attach(outputs[0], node)
+        else:
+            for index, output in enumerate(outputs):
+                attach(output, _Result(node, index))
+
+    def gradients(self, *tensors: Any, wanted: Any, parents: Any = None) -> tuple[Any, ...]:
+        """From what was kept, and then a gradient or None for each output.
+
+        With the inputs' nodes as ``parents``, the results have history.
+        """
+        holders = {key: (tensor, start) for (key, start), tensor in zip(self._kept, tensors)}
+
+        def tensor_at(key: int, spec: Spec, start: int) -> Tensor:
+            return shifted(holders[key][0], spec, start - holders[key][1])
+
+        for key, launch, arguments in self._recomputed:
+            holders[key] = launch(*[tensor_at(*a) if type(a) is tuple else a for a in arguments]), 0
+        nodes: list[Node] = [
+            _Passage([parents[i]] if parents else (), [edge]) for i, edge in enumerate(self.edges)
+        ]
+        targets, saving = [node if wish else None for node, wish in zip(nodes, wanted)], []
+        for pattern in self._nodes:
+            node = copy.copy(pattern)
+            node.parents, node.sequence = tuple(nodes[i] for i in pattern.parents), tick()  # type: ignore[call-overload]
+            nodes.append(node)
+            saving += [node] if node.saved else []
+
+        def restored(saved: _Saved) -> Tensor:
+            spec, key, start, history = saved
+            is_absent = key is None
+            tensor = (
+                make(spec, Extent(spec.span * spec.dtype.itemsize))
+                if is_absent
+                else tensor_at(key, spec, start)
+            )  # type: ignore[arg-type]
+            if history is not None:
+                attach(tensor, nodes[history])
+            return tensor
+
+        for node in saving:
+            node.saved = tuple(
+                restored(each) if type(each) is _Saved else each for each in node.saved
+            )
+        roots, seeds = [], []
+        for (spec, place), seed in zip(self.outputs, tensors[len(self._kept) :]):
+            if seed is not None:
+                roots.append(make(spec, None))
+                attach(roots[-1], nodes[place])
+                seeds.append(seed)
+        run = BackwardPass(set(filter(None, targets)), False, True, parents is not None)
+        run.run(roots, seeds)
+        return tuple(run.found.get(target) for target in targets)  # type: ignore[arg-type]
+
+
+def _recomputation(node: values.Node) -> _Recomputed:
+    operands, arguments = list(node.loop.operands), []
+    operands[node.target] = node.written._replace(argument=RESULT)
+    for slot, source, operand in node.reads():
+        if source.kind is values.Kind.NUMBER:
+            arguments.append(source.data)
+        else:  # the tensor starts at the first element, as what was kept may start after 0
+            first = flat_spec(source, operand.dtype).viewed((), ())
+            arguments.append((source.order, first, operand.offset * operand.dtype.itemsize))
+        operands[slot] = operand._replace(argument=len(arguments) - 1, offset=0)
+    mode.planning = node.name
+    result = flat_spec(node, node.written.dtype)
+    launch = compile_loop(node.loop._replace(operands=operands), len(arguments), result)
+    return _Recomputed(node.order, launch, arguments)
+
+
+class _Call(Node):
+    __slots__ = ("history",)
+
+    def __init__(self, history: History, parents: Sequence[Node], kept: tuple[Any, ...]) -> None:
+        self._start(parents, kept)
+        self.history = history
+
+    def name(self) -> str:
+        return self.history.name
+
+    def edges(self) -> Sequence[Edge]:
+        return self.history.edges
+
+    def pull(self, g: Any, unwanted: Container[Node]) -> Sequence[Any]:
+        history = self.history
+        seeds = [g.get(i) for i in range(len(history.outputs))] if type(g) is Slots else [g]
+        wanted = tuple([parent not in unwanted for parent in self.parents])
+        if not any(wanted):
+            return [None] * len(wanted)
+        seeds = [seed if seed is None else strided(seed) for seed in seeds]
+        if mode.grad_enabled:
+            return history.gradients(*self.saved, *seeds, wanted=wanted, parents=self.parents)
+        return history.fused_gradients(*self.saved, *seeds, wanted=wanted)
+
+
+class _Result(Node):
+    """The node of one of several outputs."""
+
+    __slots__ = ("index",)
+
+    def __init__(self, call: _Call, index: int) -> None:
+        self._start([call])
+        self.index = index
+
+    def name(self) -> str:
+        return self.parents[0].name()
+
+    def edges(self) -> Sequence[Edge]:
+        return _TO_CALL
+
+    def pull(self, g: Any, unwanted: Container[Node]) -> Sequence[Any]:
+        return [Slots({self.index: g})]
+
+
+_TO_CALL: Any = [None]  # Slots need no edge

@@ -1,0 +1,117 @@
+"""The point at which every kernel can be recorded instead of run.
+
+Tracing happens below autograd, views, vmap and the zero shortcuts, so all those work as ever.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nbgrad.backends import backend_of
+from nbgrad.backends.base import Call, Launch, Product
+from nbgrad.backends.launch import switch
+from nbgrad.core.spec import Spec
+from nbgrad.graph.base import note_new_tensors
+from nbgrad.graph.modes import mode
+from nbgrad.kernels.loop import Loop
+
+_is_recording = bytearray(8)  # in any thread: read by every launch, in native code
+_recording_threads: set[int] = set()
+_lock = threading.RLock()
+
+
+class Switch:
+    """A launch that is built when it first really runs, and recorded while its thread is traced."""
+
+    def __init__(self) -> None:
+        self._choices: list[Any] = [self._build_and_run, self._record_or_run, _is_recording]
+
+    def build(self) -> Launch:
+        raise NotImplementedError
+
+    def record(self, recorder: Any, arguments: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def launch(self) -> Launch:
+        return switch(self._choices)
+
+    def run(self, *arguments: Any) -> Any:
+        return self._choices[0](*arguments)
+
+    def _build_and_run(self, *arguments: Any) -> Any:
+        self._choices[0] = self.build()
+        return self.run(*arguments)
+
+    def _record_or_run(self, *arguments: Any) -> Any:
+        recorder = mode.recorder
+        return self.run(*arguments) if recorder is None else self.record(recorder, arguments)
+
+
+class Gate(Switch):
+    def __init__(self, loop: Loop, call: Call, product: Product | None) -> None:
+        super().__init__()
+        self.loop, self.call, self.product, self.name = loop, call, product, mode.planning
+
+    def build(self) -> Launch:
+        backend = backend_of(self.call.device)
+        launch = self.product and backend.compile_product(self.product, self.call)
+        return launch or backend.compile(self.loop, self.call)
+
+    def record(self, recorder: Any, arguments: Sequence[Any]) -> Any:
+        return recorder.launch(self, arguments)
+
+
+def gated(loop: Loop, call: Call, product: Product | None = None) -> Launch:
+    """A launch of the loop, as ``product`` if its back end takes that."""
+    if call.device.type == "meta":
+        return backend_of(call.device).compile(loop, call)
+    return Gate(loop, call, product).launch()
+
+
+def opaque(name: str, function: Callable[[Any], Any], result: Spec) -> Launch:
+    """A launch for a function from one dense tensor to another, which is not made of loops."""
+
+    def run(source: Any) -> Any:
+        recorder = mode.recorder
+        if recorder is None or source._spec.device.type == "meta":
+            return function(source)
+        return recorder.call(name, function, source, result)
+
+    return run
+
+
+def set_recorder(recorder: Any) -> None:
+    """Send this thread's launches to a recorder, or with None run them again."""
+    with _lock:
+        mode.recorder = recorder
+        (_recording_threads.discard if recorder is None else _recording_threads.add)(
+            threading.get_ident()
+        )
+        _is_recording[0] = bool(_recording_threads)
+        note_new_tensors(bool(_recording_threads))
+
+
+def interrupt(reason: str) -> None:
+    """Call this before what cannot be recorded. What is pending runs, and the rest is eager."""
+    if mode.recorder is not None:
+        mode.recorder.interrupt(reason)
+
+
+def pin_offsets() -> None:
+    """Call this where the outcome depends on a tensor's offset in its storage."""
+    if mode.recorder is not None:
+        mode.recorder.pin_offsets()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _recording_threads.clear()
+    set_recorder(mode.recorder)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,105 @@
+"""Which foreign code may run in a trace unwatched, because it only computes."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import types
+from typing import Any
+
+import numpy as np
+
+from nbgrad.fusion.outcome import IMMUTABLE
+
+_TRUSTED = {
+    *("nbgrad", "numpy", "builtins", "math", "cmath", "operator", "_operator", "itertools"),
+    *("functools", "_functools", "collections", "_collections", "contextlib", "typing", "_typing"),
+    *("abc", "_abc", "enum", "numbers", "fractions", "types", "bisect", "_bisect", "__future__"),
+}
+_UNTRUSTED = ("nbgrad.examples", "nbgrad.serialization", "numpy.random", "numpy.testing")
+_WITH_EFFECTS = {
+    "builtins": "print input open exec eval compile breakpoint globals locals __import__",
+    "numpy": "load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap seterr",
+    "nbgrad": "set_num_threads get_num_threads set_printoptions save load synchronize Event "
+    "empty_cache memory_allocated max_memory_allocated reset_peak_memory_stats mem_get_info",
+}
+# These read attributes whose names the code does not show.
+REFLECTIVE = {
+    "getattr",
+    "hasattr",
+    "setattr",
+    "delattr",
+    "vars",
+    "dir",
+    "attrgetter",
+    "methodcaller",
+}
+
+_NATIVE_METHODS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.GetSetDescriptorType,
+)
+NATIVE_CALLABLES = (types.BuiltinFunctionType, types.MethodWrapperType, *_NATIVE_METHODS)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_trusted(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _TRUSTED and not (module or "").startswith(
+        _UNTRUSTED
+    )
+
+
+def module_of(value: Any) -> str:
+    """Where a function's or a class's code is, whatever `functools.wraps` has made it say."""
+    if isinstance(value, types.FunctionType):
+        return value.__globals__.get("__name__", "")
+    if isinstance(value, _NATIVE_METHODS):
+        return value.__objclass__.__module__
+    owner = getattr(value, "__self__", None) if isinstance(value, NATIVE_CALLABLES) else None
+    if isinstance(owner, type):
+        return owner.__module__
+    return getattr(value, "__module__", None) or type(value).__module__
+
+
+def has_effects(value: Any) -> bool:
+    """For something of a trusted module."""
+    package = module_of(value).partition(".")[0].replace("_io", "builtins")
+    return getattr(value, "__name__", None) in _WITH_EFFECTS.get(package, "").split()
+
+
+def is_atom(value: Any) -> bool:
+    """Whether it is a value that never changes."""
+    if type(value) in (tuple, frozenset):
+        return all(map(is_atom, value))
+    if type(value) is slice:
+        return is_atom((value.start, value.stop, value.step))
+    is_exact = type(value) in IMMUTABLE or isinstance(value, (np.dtype, np.number, np.bool_))
+    return is_exact or isinstance(value, enum.Enum)
+
+
+def is_same(value: Any, atom: Any) -> bool:
+    """Equality that tells 1 from 1.0 and 0.0 from -0.0, and that holds for NaN."""
+    if value is atom or type(value) is not type(atom):
+        return value is atom
+    if isinstance(atom, (tuple, list)):
+        return len(value) == len(atom) and all(map(is_same, value, atom))
+    if isinstance(atom, np.ndarray):
+        alike = (value.dtype, value.shape) == (atom.dtype, atom.shape)
+        return alike and value.tobytes() == atom.tobytes()
+    is_inexact = isinstance(atom, (float, complex, np.inexact, slice))
+    return repr(value) == repr(atom) if is_inexact else bool(value == atom)
+
+
+@functools.cache
+def names_in_library(cls: type) -> frozenset[str]:
+    """The attributes that one of our own classes defines or may read."""
+    names, codes = set(vars(cls)), []
+    for member in vars(cls).values():
+        function = getattr(member, "__func__", None) or getattr(member, "fget", member)
+        codes += [function.__code__] if isinstance(function, types.FunctionType) else []
+    for code in codes:
+        names.update(code.co_names, (each for each in code.co_consts if type(each) is str))
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return frozenset(name for name in names if not name.startswith("__"))

@@ -1,0 +1,148 @@
+"""Follow the user's code as it runs, and show `State` each line before it does."""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import functools
+import importlib.util
+import sys
+import types
+from collections import defaultdict
+from typing import Any
+
+from nbgrad.jit.purity import REFLECTIVE
+from nbgrad.jit.state import State
+
+_GLOBAL = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_ATTRIBUTE = {
+    "LOAD_ATTR",
+    "LOAD_METHOD",
+    "LOAD_SUPER_ATTR",
+    "STORE_ATTR",
+    "DELETE_ATTR",
+    "IMPORT_FROM",
+}
+_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG")
+
+Mention = tuple[str, Any]  # how a name is used, and the name
+
+
+def _names_its_attribute(following: list[dis.Instruction]) -> bool:
+    """Whether a call such as ``getattr`` has a plain object, and then a literal for the name."""
+    rest = [each for each in following if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")][1:]
+    while rest and rest[0].opname == "LOAD_ATTR":
+        rest.pop(0)
+    return (
+        len(rest) > 1
+        and following[0].opname.startswith(_SIMPLE_LOADS)
+        and rest[0].opname == "LOAD_CONST"
+        and type(rest[0].argval) is str
+        and all(
+            each.opname.startswith(("LOAD_CONST", "LOAD_FAST"))
+            for each in rest[1:2]
+            if "CALL" not in each.opname
+        )
+        and any("CALL" in each.opname for each in rest[1:3])
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _mentions_by_line(code: types.CodeType, first_line: int) -> dict[int | None, list[Mention]]:
+    lines: dict[int | None, list[Mention]] = defaultdict(list)
+    instructions = list(dis.get_instructions(code))
+    for at, instruction in enumerate(instructions):
+        op, name = instruction.opname, instruction.argval
+        found = lines[instruction.positions.lineno if instruction.positions else None]
+        if op in _GLOBAL | _ATTRIBUTE:
+            following = instructions[at + 1 : at + 12]
+            if name in REFLECTIVE and name.endswith("attr") and _names_its_attribute(following):
+                literal = next(each.argval for each in following if each.opname == "LOAD_CONST")
+                found += [("attribute", literal), ("attribute", name)]
+            elif name in (*REFLECTIVE, "__dict__", "__getattribute__"):
+                found += [("reflection", None), ("attribute", "getattr")]
+            found.append(("global" if op in _GLOBAL else "attribute", name))
+        elif "DEREF" in op and name in code.co_freevars:
+            found.append(("attribute", (name,)))
+        elif op == "IMPORT_NAME":
+            found.append(("import", "." * instructions[at - 2].argval + name))
+        elif op == "MATCH_CLASS":
+            found.append(("reflection", None))
+        elif op == "LOAD_CONST":
+            found += [
+                ("text", each)
+                for each in (name if type(name) is tuple else [name])
+                if type(each) is str
+            ]
+    return dict(lines)
+
+
+class Watcher:
+    def __init__(self, state: State, locates: bool) -> None:
+        """If it ``locates``, it finds the line of each side effect, which takes longer."""
+        self.state, self.locates = state, locates
+        self.texts: set[str] = set()  # the string literals that have been used
+        self.first_changed_at: dict[str, tuple[str, int]] = {}
+        self.line = "<unknown>", 0
+        self._unseen: dict[tuple[int, int], dict[int | None, list[Mention]]] = {}
+        self._globals: set[tuple[int, str]] = set()
+        self._is_on = self._line_was_new = False
+
+    def start(self) -> None:
+        self._before, self._is_on = sys.gettrace(), True
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        if self._is_on:
+            self._is_on = False
+            sys.settrace(self._before)
+
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if frame.f_code not in self.state.codes:
+            return None
+        self.state.mention(frame.f_code)
+        self._see(frame, None)
+        return self._on_line
+
+    def _on_line(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if self._is_on:
+            if self.locates and self._line_was_new and (label := self.state.changed()) is not None:
+                self.first_changed_at.setdefault(label, self.line)
+            self.line, self._line_was_new = (frame.f_code.co_filename, frame.f_lineno), False
+            if event == "line":
+                self._see(frame, frame.f_lineno)
+        return self._on_line
+
+    def _see(self, frame: types.FrameType, line: int | None) -> None:
+        code, state = frame.f_code, self.state
+        key = id(code), id(frame.f_globals)
+        if key not in self._unseen:
+            self._unseen[key] = dict(_mentions_by_line(code, code.co_firstlineno))
+        mentions = self._unseen[key].pop(line, None)
+        self._line_was_new |= mentions is not None and line is not None
+        for use, name in mentions or ():
+            if not self._is_on:
+                return
+            if use == "attribute":
+                state.mention(name)
+            elif use == "reflection":
+                state.reflect()
+            elif use == "text":
+                self.texts.add(name)
+            elif use == "import":
+                self._import(importlib.util.resolve_name(name, frame.f_globals.get("__package__")))
+            else:
+                self._read(frame.f_globals, name)
+                if name not in frame.f_globals:
+                    self._read(vars(builtins), name)
+
+    def _read(self, table: dict[str, Any], name: str) -> None:
+        if (id(table), name) not in self._globals:
+            self._globals.add((id(table), name))
+            self.state.read_item(table, self.state.script.name(table), name, name)
+
+    def _import(self, module: str) -> None:
+        if module not in sys.modules:
+            self.state.listener.interrupt(f"it imports {module}")
+        for name in (module, module.partition(".")[0]):
+            self._read(sys.modules, name)
