@@ -176,7 +176,8 @@ from nbgrad.ops.scattering import (
     scatter,
     scatter_add,
 )
-from nbgrad.ops.statistics import log_softmax, logsumexp, norm, softmax, std, var
+from nbgrad.ops.softmax import log_softmax, softmax
+from nbgrad.ops.statistics import logsumexp, norm, std, var
 from nbgrad.ops.typed import TensorType as _TensorType
 from nbgrad.ops.views import (
     adjoint,

@@ -37,6 +37,7 @@ from nbgrad.ops import (
     typed,
     views,
 )
+from nbgrad.ops import softmax as _softmax
 from nbgrad.primitives import arithmetic, logic, piecewise, transcendental
 from nbgrad.primitives.define import Operator, python_operator
 from nbgrad.primitives.views import restride
@@ -437,8 +438,8 @@ class Tensor(TensorBase):
     std = statistics.std
     norm = statistics.norm
     logsumexp = statistics.logsumexp
-    softmax = statistics.softmax
-    log_softmax = statistics.log_softmax
+    softmax = _softmax.softmax
+    log_softmax = _softmax.log_softmax
 
     matmul = products.matmul
     mm = products.mm

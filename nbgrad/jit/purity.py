@@ -56,11 +56,12 @@ def module_of(value: Any) -> str:
     if isinstance(value, types.FunctionType):
         return value.__globals__.get("__name__", "")
     if isinstance(value, _NATIVE_METHODS):
-        return value.__objclass__.__module__
+        return module_of(value.__objclass__)
     owner = getattr(value, "__self__", None) if isinstance(value, NATIVE_CALLABLES) else None
     if isinstance(owner, type):
-        return owner.__module__
-    return getattr(value, "__module__", None) or type(value).__module__
+        return module_of(owner)
+    module = getattr(value, "__module__", None) or type(value).__module__
+    return module if isinstance(module, str) else "unknown"  # as for some of Cython's classes
 
 
 def has_effects(value: Any) -> bool:

@@ -12,6 +12,7 @@ import collections
 import functools
 import operator
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, Protocol
 
@@ -78,8 +79,11 @@ class State:
     def variable_of(self, value: Any) -> str | None:
         return self._variables.get(id(value))
 
+    def requirement(self, condition: str) -> str:
+        return f"if not ({condition}): return {self.script.name(MISS)}"
+
     def require(self, condition: str) -> None:
-        self.lines.append(f"if not ({condition}): return {self.script.name(MISS)}")
+        self.lines.append(self.requirement(condition))
 
     def reach(self, value: Any, expression: str, label: str) -> None:
         self._queue.append((value, expression, label))
@@ -203,7 +207,7 @@ class State:
         elif isinstance(value, property):
             for function in (value.fget, value.fset, value.fdel):
                 self.reach(function, name(function), label)
-        elif isinstance(value, type) and not is_trusted(value.__module__):
+        elif isinstance(value, type) and not is_trusted(module_of(value)):
             if not is_atom(next(iter(getattr(value, "__members__", {}).values()), [])):
                 self._add_namespace(vars(value), name(vars(value)), value, value.__name__)
             for other in (*value.__mro__[1:], type(value)):
@@ -212,7 +216,7 @@ class State:
             self._refuse(value, label)
 
     def _take_class(self, cls: type) -> None:
-        if id(cls) not in self._variables and not is_trusted(cls.__module__):
+        if id(cls) not in self._variables and not is_trusted(module_of(cls)):
             self._variables[id(cls)] = self.script.name(cls)
             self._take_fixed(cls, cls.__name__)
 
@@ -222,10 +226,12 @@ class State:
             self._take_function(value, variable, label)
         elif isinstance(value, np.ndarray):
             self._take_array(value, variable, label)
+        elif type(value) is weakref.ref:
+            self.reach(value(), f"{variable}()", label)
         elif (fields := _fields_of(value)) is not None:
             for field in fields:
                 self.reach(getattr(value, field), f"{variable}.{field}", label)
-        elif isinstance(value, purity.NATIVE_CALLABLES):  # a method of a container
+        elif isinstance(value, purity.NATIVE_CALLABLES):  # a bound method
             self.require(f"{variable}.__name__ == {self.script.name(value.__name__)}")
             self.reach(value.__self__, f"{variable}.__self__", label)  # type: ignore[union-attr]
         else:
@@ -289,7 +295,7 @@ class State:
     def _take_attributes(self, value: Any, variable: str, label: str) -> None:
         cls = type(value)
         self._take_class(cls)
-        label = label if is_trusted(cls.__module__) or isinstance(value, Tensor) else cls.__name__
+        label = label if is_trusted(module_of(cls)) or isinstance(value, Tensor) else cls.__name__
         if cls.__dictoffset__:
             table = object.__getattribute__(value, "__dict__")
             expression = f"{variable}.__dict__"
@@ -297,7 +303,7 @@ class State:
             self._add_namespace(table, expression, value, label)
         for base in cls.__mro__:
             for key, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if isinstance(slot, types.MemberDescriptorType) and not base.__module__.startswith(
+                if isinstance(slot, types.MemberDescriptorType) and not module_of(base).startswith(
                     "nbgrad"
                 ):
                     held = _in_slot(slot, value)
@@ -426,8 +432,8 @@ def _is_fixed(value: Any) -> bool:
         wraps = module.startswith((*_WRAPPERS, "nbgrad.jit")) and value.__closure__
         return (is_trusted(module) or module.startswith("nbgrad.ser")) and not wraps
     if isinstance(value, purity.NATIVE_CALLABLES):
-        return not isinstance(getattr(value, "__self__", None), (*_CONTAINERS, str, np.ndarray))
-    module = type(value).__module__
+        return isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType))
+    module = module_of(type(value))
     if type(value) is object or type(value).__name__ in (
         "_ArrayFunctionDispatcher",
         "_tuplegetter",
@@ -441,7 +447,7 @@ def _has_plain_state(value: Any) -> bool:
     """Whether its attributes are all the state that it has, as far as trusted classes go."""
     return all(
         base in (object, types.SimpleNamespace)
-        or not is_trusted(base.__module__)
+        or not is_trusted(module_of(base))
         or not any(isinstance(each, purity.NATIVE_CALLABLES[:4]) for each in vars(base).values())
         for base in type(value).__mro__
     )
@@ -452,9 +458,9 @@ def _own_names(owner: Any) -> set[str]:
     cls = owner if isinstance(owner, type) else type(owner)
     if isinstance(owner, (Tensor, types.ModuleType, types.FunctionType, types.SimpleNamespace)):
         return set()
-    names = set(vars(owner)) if cls is not owner and is_trusted(cls.__module__) else set()
+    names = set(vars(owner)) if cls is not owner and is_trusted(module_of(cls)) else set()
     for base in cls.__mro__:
-        if is_trusted(base.__module__) and base.__module__ != "builtins":
+        if is_trusted(module_of(base)) and module_of(base) != "builtins":
             names |= purity.names_in_library(base)
     if isinstance(owner, Module):
         names.update(

@@ -306,15 +306,12 @@ class Tracer(Recorder):
         for key in self._settings:
             if not may_inspect and key[1] not in self.watcher.texts:
                 variable, line = state.floats[key]
-                state.lines[line] = (
-                    f"if type({variable}) is not float or not {variable}: return {script.name(MISS)}"
-                )
+                state.lines[line] = state.requirement(f"type({variable}) is float and {variable}")
         for given in self.inputs.values():
             name, tensor = given.name, given.tensor
             if self._pins_offsets and given.buffer is not None:
-                state.require(
-                    f"({name}._offset, {name}._storage.nbytes) == {(given.offset, given.storage.nbytes)}"
-                )
+                place = given.offset, given.storage.nbytes
+                state.require(f"({name}._offset, {name}._storage.nbytes) == {place}")
             if given.buffer in self._written:
                 state.require(
                     f"{script.call(_base_is_tracked, name)} is {_base_is_tracked(tensor)}"

@@ -132,5 +132,5 @@ def cut(loop: Loop, dims: Sequence[Dim], argument: int) -> Cut:
             partials[slot]._replace(argument=argument),
         )
         operands = [source, join.operands[slot]] if is_plain else [*join.operands, source]
-        joins.append(join._replace(operands=operands, recurs=loop.recurs))
+        joins.append(join._replace(operands=operands))
     return Cut(gather, partials, (nbytes, uint8), joins)

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401 - every import here is a public name
 
-from nbgrad.nn import functional, init
+from nbgrad.nn import functional, init, utils
 from nbgrad.nn.activations import (
     ELU,
     GELU,
@@ -20,7 +20,7 @@ from nbgrad.nn.activations import (
     Tanh,
 )
 from nbgrad.nn.containers import ModuleList, Sequential
-from nbgrad.nn.layers import Flatten, Identity, Linear
+from nbgrad.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear
 from nbgrad.nn.losses import CrossEntropyLoss, MSELoss, NLLLoss
 from nbgrad.nn.module import Module
 from nbgrad.nn.parameter import Parameter

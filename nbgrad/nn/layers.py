@@ -1,10 +1,11 @@
-"""The affine layer, and layers that only rearrange."""
+"""Layers, other than activations and losses."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from nbgrad._tensor import Tensor
+from nbgrad.core.layout import as_ints
 from nbgrad.nn import functional as F
 from nbgrad.nn import init
 from nbgrad.nn.module import Module
@@ -70,3 +71,102 @@ class Linear(Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
+
+
+class LayerNorm(Module):
+    """`functional.layer_norm`, with a learnt scale and shift."""
+
+    weight: Parameter | None
+    bias: Parameter | None
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape = as_ints(normalized_shape, "normalized_shape")
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        for name, is_learnt in (("weight", True), ("bias", bias)):
+            values = empty(self.normalized_shape, device=device, dtype=dtype)
+            self.register_parameter(
+                name, Parameter(values) if elementwise_affine and is_learnt else None
+            )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            init.ones_(self.weight)
+        if self.bias is not None:
+            init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+    def extra_repr(self) -> str:
+        affine = f"elementwise_affine={self.elementwise_affine}, bias={self.bias is not None}"
+        return f"{self.normalized_shape}, eps={self.eps}, {affine}"
+
+
+class Dropout(Module):
+    """`functional.dropout`, while the module is training."""
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__()
+        F.dropout(empty(0, device="meta"), p, training=False)  # checks p
+        self.p, self.inplace = p, inplace
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout(input, self.p, self.training, self.inplace)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, inplace={self.inplace}"
+
+
+class Embedding(Module):
+    """A table of vectors, looked up by `functional.embedding`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.weight = Parameter(empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
+        nothing = self.weight.new_empty(0, dtype=int)
+        F.embedding(nothing, self.weight, padding_idx, sparse=sparse)  # checks the options
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draw the vectors from the standard normal distribution. The padding's is zero."""
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            self.weight.detach()[self.padding_idx] = 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.embedding(
+            input, self.weight, self.padding_idx, self.max_norm, self.norm_type,
+            self.scale_grad_by_freq, self.sparse,
+        )  # fmt: skip
+
+    def extra_repr(self) -> str:
+        usual = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
+        options = [
+            f"{key}={vars(self)[key]}" for key, each in usual.items() if vars(self)[key] != each
+        ]
+        return ", ".join([str(self.num_embeddings), str(self.embedding_dim), *options])

@@ -96,6 +96,11 @@ def cast(input: Tensor, dtype: DType | None) -> Tensor:
     return _to(input, dtype, None, False, None)
 
 
+def widened(input: Tensor) -> Tensor:
+    """The tensor in the dtype that its arithmetic runs in."""
+    return cast(input, input._spec.dtype.computed_as)
+
+
 def caster(dtype: DType) -> Callable[..., Tensor]:
     def method(self: Tensor, memory_format: Any = None) -> Tensor:
         return _to(self, dtype, None, False, memory_format)

@@ -265,6 +265,11 @@ def _with_zero_gradient(sample: Tensor, parameters: list[Any]) -> Tensor:
     return sample
 
 
+def coin_flips(spec: Spec, p: float, generator: Generator | None = None) -> Tensor:
+    """Ones with probability ``p``, and zeros."""
+    return _draw(generated.below, spec, generator, math.ceil(p * 2**53))
+
+
 def _bernoulli(generator: Generator | None, p: Any) -> Maker:
     if isinstance(p, AnyTensor):
         p = p.detach()
@@ -276,7 +281,9 @@ def _bernoulli(generator: Generator | None, p: Any) -> Maker:
         raise RuntimeError(f"bernoulli expects p to be in [0, 1], but got p={p}")
 
     def make(spec: Spec) -> Tensor:
-        chance = p.to(spec.device).expand(spec.shape) if isinstance(p, AnyTensor) else float(p)
+        if not isinstance(p, AnyTensor):
+            return coin_flips(spec, float(p), generator)
+        chance = p.to(spec.device).expand(spec.shape)
         return (_uniform(generator)(spec.fresh(float64)) < chance).to(spec.dtype)
 
     return make

@@ -6,9 +6,13 @@ import math
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.core import dtypes, layout
+from nbgrad.backends.base import Launch
+from nbgrad.core import dtypes
 from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.spec import Spec
+from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
+from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.reductions import reduced_dims, total_dtype
 from nbgrad.graph.out import deliver
 from nbgrad.ops.conversion import cast
@@ -45,29 +49,56 @@ def _squared_magnitude(x: Tensor) -> Tensor:
     return x.real**2 + x.imag**2 if x._spec.dtype.is_complex else x**2
 
 
-def _variance(
-    name: str, x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any
+def _variance(x: Tensor, dims: Any, keepdim: bool, divisor: float) -> Tensor:
+    wide = total_dtype(x._spec)
+    deviations = x - x.mean(dims, True, dtype=wide)
+    if wide.to_real() is dtypes.float32:  # the mean's own rounding would swamp a small spread
+        deviations = deviations - deviations.mean(dims, True)
+    return _squared_magnitude(deviations).sum(dims, keepdim) / divisor
+
+
+@fused("Var")
+def _var(input: Tensor, **options: Any) -> Tensor:
+    x, dtype = _working_copy("var", input)
+    return cast(_variance(x, **options), dtype.to_real())
+
+
+@fused("Std")
+def _std(input: Tensor, **options: Any) -> Tensor:
+    x, dtype = _working_copy("std", input)
+    return cast(root_of_squares(_variance(x, **options)), dtype.to_real())
+
+
+@planned
+def _spread(spec: Spec, body: Any, dim: Any, keepdim: bool, correction: str) -> Launch:
+    """The correction is in hexadecimal, as a plan has no floats among its parameters."""
+    dims, lost = reduced_dims(dim, spec.ndim), float.fromhex(correction)
+    count = math.prod(spec.shape[each] for each in dims)
+    plan = body.plan_for([spec], dims=dims, keepdim=keepdim, divisor=max(count - lost, 0.0))
+    if count > lost or 0 in (size for each, size in enumerate(spec.shape) if each not in dims):
+        return plan
+
+    def warn(x: Tensor) -> Tensor:
+        warnings.warn(
+            f"{body.__name__[1:]}(): degrees of freedom is <= 0, with {count} elements and a "
+            f"correction of {lost:g}",
+            stacklevel=5,
+        )
+        return plan(x)
+
+    return warn
+
+
+def _spread_of(
+    body: Any, x: Tensor, dim: Any, unbiased: Any, keepdim: bool, correction: Any
 ) -> Tensor:
     if type(dim) is bool and unbiased is None:
         dim, unbiased = None, dim
-    if unbiased is not None and correction is not None:
-        raise TypeError(f"{name}() takes either unbiased or correction, not both")
-    correction = (
-        unbiased in (None, True) if correction is None else as_real(correction, "correction")
-    )
-    wide = total_dtype(x._spec)
-    centre = x.mean(dim, True, dtype=wide)
-    count = x._spec.numel // centre._spec.numel if centre._spec.numel else 1 + correction
-    if count <= correction:
-        warnings.warn(
-            f"{name}(): degrees of freedom is <= 0, with {count} elements and a correction "
-            f"of {correction:g}",
-            stacklevel=3,
-        )
-    deviations = x - centre
-    if wide.to_real() is dtypes.float32:  # the mean's own rounding would swamp a small spread
-        deviations = deviations - deviations.mean(dim, True)
-    return _squared_magnitude(deviations).sum(dim, keepdim) / float(max(count - correction, 0))
+    if correction is None:
+        return _spread(x, body, dim, keepdim, "1" if unbiased in (None, True) else "0")
+    if unbiased is not None:
+        raise TypeError(f"{body.__name__[1:]}() takes either unbiased or correction, not both")
+    return _spread(x, body, dim, keepdim, float(as_real(correction, "correction")).hex())
 
 
 def var(
@@ -80,9 +111,8 @@ def var(
     out: Tensor | None = None,
 ) -> Tensor:
     """The variance: squared deviations over the count less ``correction``, by default 1."""
-    x, dtype = _working_copy("var", input)
-    return _finish(
-        "var", _variance("var", x, dim, unbiased, keepdim, correction), dtype.to_real(), out
+    return deliver(
+        "var", _spread_of(_var, input, dim, unbiased, keepdim, correction), out, casts=True
     )
 
 
@@ -96,9 +126,9 @@ def std(
     out: Tensor | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    x, dtype = _working_copy("std", input)
-    variance = _variance("std", x, dim, unbiased, keepdim, correction)
-    return _finish("std", root_of_squares(variance), dtype.to_real(), out)
+    return deliver(
+        "std", _spread_of(_std, input, dim, unbiased, keepdim, correction), out, casts=True
+    )
 
 
 def _power_flat_at_zero(x: Tensor, exponent: float) -> Tensor:
@@ -141,43 +171,24 @@ def norm(
     return _finish("norm", result, dtype.to_real(), out)
 
 
+@fused("Logsumexp")
+def _logsumexp(input: Tensor, *, dim: Any, keepdim: bool) -> Tensor:
+    is_whole = input._spec.dtype.kind < FLOATING
+    x, dtype = _working_copy("logsumexp", input, dtypes.get_default_dtype() if is_whole else None)
+    if x._spec.numel == 0:  # amax has no identity element
+        return cast(x.exp().sum(dim, keepdim).log(), dtype)
+    top = nan_to_num(x.detach().real.amax(dim, True), 0.0, 0.0, 0.0)
+    result = (x - top).exp().sum(dim, keepdim).log()
+    return cast(result + (top if keepdim else top.view(result._spec.shape)), dtype)
+
+
+@planned
+def _logsumexp_of(spec: Spec, dim: Any, keepdim: bool) -> Launch:
+    return _logsumexp.plan_for([spec], dim=dim, keepdim=keepdim)
+
+
 def logsumexp(
     input: Tensor, dim: Any, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """``log(sum(exp(input)))``, without overflow."""
-    check_tensor(input, "logsumexp")
-    is_whole = input._spec.dtype.kind < FLOATING
-    x, dtype = _working_copy("logsumexp", input, dtypes.get_default_dtype() if is_whole else None)
-    if x._spec.numel == 0:  # amax has no identity element
-        return _finish("logsumexp", x.exp().sum(dim, keepdim).log(), dtype, out)
-    top = nan_to_num(x.detach().real.amax(dim, True), 0.0, 0.0, 0.0)
-    result = (x - top).exp().sum(dim, keepdim).log()
-    return _finish(
-        "logsumexp", result + (top if keepdim else top.view(result._spec.shape)), dtype, out
-    )
-
-
-def _below_zero(x: Tensor, dim: int) -> Tensor:
-    """The input less its largest element, which changes no softmax and so needs no gradient."""
-    dim, x = layout.wrap_dim(dim, x._spec.ndim), x.contiguous()
-    return x - x.detach().amax(dim, True) if x._spec.numel else x
-
-
-def softmax(input: Tensor, dim: int, dtype: Any = None, *, out: Tensor | None = None) -> Tensor:
-    """Turn each slice along ``dim`` into non-negative weights that sum to one.
-
-    Large inputs do not overflow. A slice of nothing but ``-inf`` gives NaN, as in PyTorch.
-
-    >>> nbgrad.tensor([1000.0, 1000.0]).softmax(0)
-    tensor([0.5000, 0.5000])
-    """
-    x, dtype = _working_copy("softmax", input, dtype)
-    weights = _below_zero(x, dim).exp()
-    return _finish("softmax", weights / weights.sum(dim, True), dtype, out)
-
-
-def log_softmax(input: Tensor, dim: int, dtype: Any = None, *, out: Tensor | None = None) -> Tensor:
-    """The logarithm of `softmax`, which stays finite where that underflows."""
-    x, dtype = _working_copy("log_softmax", input, dtype)
-    shifted = _below_zero(x, dim)
-    return _finish("log_softmax", shifted - shifted.exp().sum(dim, True).log(), dtype, out)
+    return deliver("logsumexp", _logsumexp_of(input, dim, keepdim), out, casts=True)

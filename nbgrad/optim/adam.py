@@ -5,9 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from nbgrad._tensor import Tensor
-from nbgrad.optim.elementwise import ElementwiseOptimizer, average_squares_
+from nbgrad.ops.conversion import widened
+from nbgrad.optim.elementwise import (
+    ElementwiseOptimizer,
+    average_squares_,
+    count_step,
+    move_towards_,
+)
 from nbgrad.optim.optimizer import Params
-from nbgrad.optim.state import Group, State
+from nbgrad.optim.state import Entries, Group, buffer, scalar
 
 
 def _check_betas(betas: tuple[float, float]) -> None:
@@ -18,14 +24,13 @@ def _check_betas(betas: tuple[float, float]) -> None:
             raise ValueError(f"Invalid beta parameter at index {index}: {beta} is not in [0, 1)")
 
 
-def _moments(grad: Tensor, state: State, step: float, group: Group) -> tuple[Tensor, Tensor]:
+def _moments(grad: Tensor, given: Any, step: Tensor) -> tuple[Tensor, Tensor]:
     """Update both averages. Return that of the gradient, and the unbiased size to divide it by."""
-    beta1, beta2 = map(float, group["betas"])
-    mean = state.buffer("exp_avg").lerp_(grad, 1 - beta1)
-    squares = average_squares_(state.buffer("exp_avg_sq"), grad, beta2)
-    if group.get("amsgrad"):
-        squares = state.buffer("max_exp_avg_sq").clamp_min_(squares)
-    return mean, squares.sqrt().div_((1 - beta2**step) ** 0.5).add_(group["eps"])
+    mean = move_towards_(given.exp_avg, grad, 1 - given.beta1)
+    squares = average_squares_(given.exp_avg_sq, grad, given.beta2)
+    if hasattr(given, "max_exp_avg_sq"):
+        squares = widened(given.max_exp_avg_sq.clamp_min_(squares))
+    return mean, squares.sqrt() * (1 - given.beta2**step).rsqrt() + given.eps
 
 
 class Adam(ElementwiseOptimizer):
@@ -66,10 +71,15 @@ class Adam(ElementwiseOptimizer):
             decoupled_weight_decay=decoupled_weight_decay,
         )
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        step = state.count_step()
-        mean, size = _moments(grad, state, step, group)
-        param.addcdiv_(mean, size, value=-lr / (1 - float(group["betas"][0]) ** step))
+    def _entries(self, group: Group) -> Entries:
+        entries = {"step": scalar(0), "exp_avg": buffer(), "exp_avg_sq": buffer()}
+        return entries | {"max_exp_avg_sq": buffer()} if group["amsgrad"] else entries
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        step = count_step(given)
+        mean, size = _moments(grad, given, step)
+        param.sub_(given.lr / (1 - given.beta1**step) * mean / size)
 
 
 class AdamW(Adam):
@@ -144,13 +154,22 @@ class NAdam(ElementwiseOptimizer):
             differentiable=differentiable,
         )
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        step = state.count_step()
+    def _entries(self, group: Group) -> Entries:
+        return {
+            "step": scalar(0),
+            "mu_product": scalar(1),
+            "exp_avg": buffer(),
+            "exp_avg_sq": buffer(),
+        }
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        step, lr = count_step(given), given.lr
         momentum, next_momentum = (
-            float(group["betas"][0]) * (1 - 0.5 * 0.96 ** (t * group["momentum_decay"]))
-            for t in (step, step + 1)
+            given.beta1 * (1 - 0.5 * 0.96 ** (t * given.momentum_decay)) for t in (step, step + 1)
         )
-        product = state.scalar("mu_product", 1.0).mul_(momentum).item()
-        mean, size = _moments(grad, state, step, group)
-        param.addcdiv_(grad, size, value=-lr * (1 - momentum) / (1 - product))
-        param.addcdiv_(mean, size, value=-lr * next_momentum / (1 - product * next_momentum))
+        product = given.mu_product.mul_(momentum.to(given.mu_product.dtype)).double()
+        mean, size = _moments(grad, given, step)
+        of_grad = lr * (1 - momentum) / (1 - product)
+        of_mean = lr * next_momentum / (1 - product * next_momentum)
+        param.sub_((of_grad * grad + of_mean * mean) / size)

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nbgrad._tensor import Tensor
-from nbgrad.optim.elementwise import ElementwiseOptimizer, average_squares_, check_not_negative
+from nbgrad.ops.conversion import widened
+from nbgrad.optim.elementwise import (
+    ElementwiseOptimizer,
+    average_squares_,
+    check_not_negative,
+    count_step,
+    move_towards_,
+)
 from nbgrad.optim.optimizer import Params
-from nbgrad.optim.state import Group, State
+from nbgrad.optim.state import Entries, Group, buffer, prepare, scalar
 
 
 class RMSprop(ElementwiseOptimizer):
@@ -40,18 +49,22 @@ class RMSprop(ElementwiseOptimizer):
             differentiable=differentiable,
         )
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        state.count_step()
-        squares = average_squares_(state.buffer("square_avg"), grad, group["alpha"])
-        if group["centered"]:
-            mean = state.buffer("grad_avg").lerp_(grad, 1 - group["alpha"])
-            squares = squares.addcmul(mean, mean, value=-1.0)
-        size = squares.sqrt().add_(group["eps"])
-        if group["momentum"]:
-            velocity = state.buffer("momentum_buffer").mul_(group["momentum"]).addcdiv_(grad, size)
-            param.add_(velocity, alpha=-lr)
-        else:
-            param.addcdiv_(grad, size, value=-lr)
+    def _entries(self, group: Group) -> Entries:
+        optional = {"momentum_buffer": group["momentum"], "grad_avg": group["centered"]}
+        return {"step": scalar(0), "square_avg": buffer()} | {
+            name: buffer() for name, is_used in optional.items() if is_used
+        }
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        count_step(given)
+        squares = average_squares_(given.square_avg, grad, given.alpha)
+        if given.centered:
+            squares = squares - move_towards_(given.grad_avg, grad, 1 - given.alpha) ** 2
+        change = grad / (squares.sqrt() + given.eps)
+        if given.momentum is not None:
+            change = widened(given.momentum_buffer.mul_(given.momentum).add_(change))
+        param.sub_(change * given.lr)
 
 
 class Adagrad(ElementwiseOptimizer):
@@ -85,15 +98,15 @@ class Adagrad(ElementwiseOptimizer):
         )
         for group in self.param_groups:  # as in PyTorch, the state exists before the first step
             for param in group["params"]:
-                state = State(self.state, param, group)
-                state.scalar("step")
-                state.buffer("sum", group["initial_accumulator_value"])
+                prepare(self.state[param], self._entries(group), param, group)
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        step = state.count_step()
-        squares = state.buffer("sum", group["initial_accumulator_value"]).addcmul_(grad, grad)
-        rate = lr / (1 + (step - 1) * group["lr_decay"])
-        param.addcdiv_(grad, squares.sqrt().add_(group["eps"]), value=-rate)
+    def _entries(self, group: Group) -> Entries:
+        return {"step": scalar(0), "sum": buffer(group["initial_accumulator_value"])}
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        rate = given.lr / (1 + (count_step(given) - 1) * given.lr_decay)
+        param.sub_(rate * grad / (widened(given.sum.add_(grad * grad)).sqrt() + given.eps))
 
 
 class Adadelta(ElementwiseOptimizer):
@@ -126,11 +139,13 @@ class Adadelta(ElementwiseOptimizer):
             differentiable=differentiable,
         )
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        state.count_step()
-        rho, eps = group["rho"], group["eps"]
-        squares = average_squares_(state.buffer("square_avg"), grad, rho)
-        squared_steps = state.buffer("acc_delta")
-        delta = (squared_steps + eps).sqrt_().div_((squares + eps).sqrt_()).mul_(grad)
-        average_squares_(squared_steps, delta, rho)
-        param.add_(delta, alpha=-lr)
+    def _entries(self, group: Group) -> Entries:
+        return {"step": scalar(0), "square_avg": buffer(), "acc_delta": buffer()}
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        count_step(given)
+        squares = average_squares_(given.square_avg, grad, given.rho)
+        delta = (widened(given.acc_delta) + given.eps).sqrt() / (squares + given.eps).sqrt() * grad
+        average_squares_(given.acc_delta, delta, given.rho)
+        param.sub_(delta * given.lr)

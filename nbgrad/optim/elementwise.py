@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import enable_grad, no_grad
+from nbgrad.fusion.fused import fused
+from nbgrad.graph.modes import mode
 from nbgrad.graph.validation import strided
+from nbgrad.ops.conversion import widened
 from nbgrad.optim.optimizer import Closure, Optimizer, Params
-from nbgrad.optim.state import Group, State, as_reals
+from nbgrad.optim.state import Entries, Group, as_reals, prepare
 
 _NOT_NEGATIVE = {
     "lr": "learning rate",
@@ -19,6 +25,7 @@ _NOT_NEGATIVE = {
     "lr_decay": "lr_decay value",
     "initial_accumulator_value": "initial_accumulator_value",
 }
+_SWITCHES = ("weight_decay", "momentum")  # which at zero leave out part of the rule
 
 
 def check_not_negative(what: str, value: Any) -> None:
@@ -37,7 +44,7 @@ def _refuse_differentiable(group: Group) -> None:
 
 
 class ElementwiseOptimizer(Optimizer):
-    """A subclass states its rule in `_update`. These settings are handled here:
+    """A subclass states its `_entries` and its `_rule`. These settings are handled here:
 
     - ``maximize`` negates the gradient.
     - ``weight_decay`` adds that multiple of the parameter to the gradient, or with
@@ -71,26 +78,83 @@ class ElementwiseOptimizer(Optimizer):
         return loss
 
     def _step_group(self, group: Group) -> None:
-        lr, decay = float(group["lr"]), float(group["weight_decay"])
+        numbers, choices = self._settings(group)
+        entries = self._entries(group)
+        update = functools.partial(
+            _update, rule=type(self)._rule, names=(*numbers, *entries), choices=choices
+        )
         for param in group["params"]:
-            grad = param.grad
-            if grad is None:
+            if (grad := param.grad) is None:
                 continue
-            grad = strided(grad)
-            if group["maximize"]:
-                grad = -grad
-            if decay and group.get("decoupled_weight_decay"):
-                param.mul_(1 - lr * decay)
-            elif decay:
-                grad = grad.add(param, alpha=decay)
-            state = State(self.state, param, group)
-            self._update(as_reals(param), as_reals(grad.resolve_conj()), state, lr, group)
+            state = self.state[param] if entries else {}
+            held = [state.get(name) for name in entries]
+            is_first = any(each is None for each in held)
+            if is_first:
+                prepare(state, entries, param, group)
+                held = [state[name] for name in entries]
+            update(param, strided(grad), *numbers.values(), *held, is_first=is_first)
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        """Step one real tensor in place, leaving ``grad`` as it is."""
+    def _settings(self, group: Group) -> tuple[dict[str, Any], tuple[tuple[str, Any], ...]]:
+        """Those that are numbers for the kernel, and those that choose which kernel."""
+        numbers, choices = {}, []
+        for name in self.defaults:
+            value = group[name]
+            if name == "betas":
+                numbers["beta1"], numbers["beta2"] = map(_as_number, value)
+            elif isinstance(value, bool) or value is None:
+                choices.append((name, value))
+            elif name in _SWITCHES and not value:
+                choices.append((name, None))
+            elif type(value) is float and mode.recorder is not None:
+                numbers[name] = mode.recorder.setting(group, name)
+            elif isinstance(value, (Real, Tensor)):
+                numbers[name] = _as_number(value)
+        return numbers, tuple(choices)
+
+    def _entries(self, group: Group) -> Entries:
+        """What the state of each of a group's parameters holds."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        """Step one real tensor in place, leaving ``grad`` as it is.
+
+        ``given`` has the settings and the state as attributes. Its numbers may be 0-dim tensors.
+        """
         raise NotImplementedError
 
 
-def average_squares_(average: Tensor, value: Tensor, decay: float) -> Tensor:
+def _as_number(value: Any) -> Any:
+    return value.detach().reshape(()) if isinstance(value, Tensor) else float(value)
+
+
+@fused()
+def _update(
+    param: Tensor, grad: Tensor, *values: Any, rule: Any, names: Any, choices: Any, is_first: bool
+) -> None:
+    given = SimpleNamespace(decoupled_weight_decay=False, is_first=is_first)
+    vars(given).update(choices)
+    for name, value in zip(names, values):
+        setattr(given, name, as_reals(value) if isinstance(value, Tensor) else value)
+    param, grad = as_reals(param), widened(as_reals(grad.resolve_conj()))
+    if given.maximize:
+        grad = -grad
+    if given.weight_decay is not None and given.decoupled_weight_decay:
+        param.mul_(1 - given.lr * given.weight_decay)
+    elif given.weight_decay is not None:
+        grad = grad + given.weight_decay * widened(param)
+    rule(param, grad, given)
+
+
+def count_step(given: Any) -> Tensor:
+    """The number of steps, this one included."""
+    return given.step.add_(1.0).double()
+
+
+def move_towards_(average: Tensor, value: Tensor, share: Any) -> Tensor:
+    return widened(average.add_((value - average) * share))
+
+
+def average_squares_(average: Tensor, value: Tensor, decay: Any) -> Tensor:
     """Take ``value ** 2`` into an exponential moving average."""
-    return average.mul_(decay).addcmul_(value, value, value=1 - decay)
+    return widened(average.copy_(widened(average) * decay + (1 - decay) * value * value))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from nbgrad._tensor import Tensor
-from nbgrad.optim.elementwise import ElementwiseOptimizer
+from nbgrad.ops.conversion import widened
+from nbgrad.optim.elementwise import ElementwiseOptimizer, count_step
 from nbgrad.optim.optimizer import Params
-from nbgrad.optim.state import Group, State
+from nbgrad.optim.state import Entries, Group, buffer, scalar
+from nbgrad.primitives.logic import where
 
 
 class SGD(ElementwiseOptimizer):
@@ -43,16 +47,21 @@ class SGD(ElementwiseOptimizer):
             fused=fused,
         )
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        if momentum := group["momentum"]:
-            is_first = state.entries.get("momentum_buffer") is None
-            velocity = state.buffer("momentum_buffer")
-            if is_first:  # the first gradient is not dampened
+    def _entries(self, group: Group) -> Entries:
+        return {"momentum_buffer": buffer()} if group["momentum"] else {}
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        if given.momentum is not None:
+            velocity = given.momentum_buffer
+            if given.is_first:  # the first gradient is not dampened
                 velocity.copy_(grad)
             else:
-                velocity.mul_(momentum).add_(grad, alpha=1 - group["dampening"])
-            grad = grad.add(velocity, alpha=momentum) if group["nesterov"] else velocity
-        param.add_(grad, alpha=-lr)
+                velocity.mul_(given.momentum).add_(grad * (1 - given.dampening))
+            grad = (
+                grad + widened(velocity) * given.momentum if given.nesterov else widened(velocity)
+            )
+        param.sub_(grad * given.lr)
 
 
 class ASGD(ElementwiseOptimizer):
@@ -87,14 +96,13 @@ class ASGD(ElementwiseOptimizer):
             capturable=capturable,
         )
 
-    def _update(self, param: Tensor, grad: Tensor, state: State, lr: float, group: Group) -> None:
-        step = state.count_step()
-        eta, mu, average = state.scalar("eta", lr), state.scalar("mu", 1.0), state.buffer("ax")
-        rate, share = eta.item(), mu.item()
-        param.mul_(1 - group["lambd"] * rate).add_(grad, alpha=-rate)
-        if share == 1:
-            average.copy_(param)
-        else:
-            average.lerp_(param, share)
-        eta.fill_(lr / (1 + group["lambd"] * lr * step) ** group["alpha"])
-        mu.fill_(1 / max(1, step - group["t0"]))
+    def _entries(self, group: Group) -> Entries:
+        return {"step": scalar(0), "eta": scalar(group["lr"]), "mu": scalar(1), "ax": buffer()}
+
+    @staticmethod
+    def _rule(param: Tensor, grad: Tensor, given: Any) -> None:
+        step, rate, share = count_step(given), given.eta.double(), given.mu.double()
+        param.mul_(1 - given.lambd * rate).sub_(grad * rate)
+        given.ax.copy_(where(share == 1, param, given.ax + (param - given.ax) * share))
+        given.eta.copy_(given.lr / (1 + given.lambd * given.lr * step) ** given.alpha)
+        given.mu.copy_(1 / (step - given.t0).clamp_min(1))

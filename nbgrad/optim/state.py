@@ -8,17 +8,18 @@ precision. Only in a group with ``capturable`` or ``fused`` set does it join the
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
 from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.core import dtypes
 from nbgrad.core.devices import HOST
 from nbgrad.core.promotion import promote_types
+from nbgrad.graph.modes import mode
 from nbgrad.ops.creation import full, full_like
 from nbgrad.ops.views import view_as_real
 
 Group = dict[str, Any]
+Entries = dict[str, tuple[bool, float]]  # whether each is a scalar, and its first value
 
 # The buffers of a 0-dim parameter are 0-dim too, so there only the name tells a scalar.
 _SCALAR_NAMES = ("step", "mu_product", "eta", "mu")
@@ -40,36 +41,25 @@ def _new_scalar(value: float, param: Tensor, group: Group) -> Tensor:
     return full((), float(value), dtype=dtype, device=HOST)
 
 
-class State:
-    """One parameter's state. An entry is created when it is first asked for."""
+def scalar(initial: float) -> tuple[bool, float]:
+    """An entry of a parameter's state, for `prepare`."""
+    return True, initial
 
-    __slots__ = ("group", "param", "states")
 
-    def __init__(self, states: defaultdict[Any, Any], param: Tensor, group: Group) -> None:
-        self.states, self.param, self.group = states, param, group
+def buffer(initial: float = 0.0) -> tuple[bool, float]:
+    return False, initial
 
-    @property
-    def entries(self) -> dict[str, Any]:
-        """Looked up late, so that a rule with no state leaves the optimizer's empty."""
-        return self.states[self.param]
 
-    def buffer(self, name: str, initial: float = 0.0) -> Tensor:
-        """A buffer, seen as real numbers."""
-        entries = self.entries
-        if entries.get(name) is None:
-            value = complex(initial, initial) if self.param.is_complex() else float(initial)
-            entries[name] = full_like(self.param, value)
-        return as_reals(entries[name])
-
-    def scalar(self, name: str, initial: float = 0.0) -> Tensor:
-        entries = self.entries
-        if name not in entries:
-            entries[name] = _new_scalar(initial, self.param, self.group)
-        return entries[name]
-
-    def count_step(self) -> float:
-        """The number of steps, this one included."""
-        return self.scalar("step").add_(1.0).item()
+def prepare(state: dict[str, Any], entries: Entries, param: Tensor, group: Group) -> None:
+    """Make the entries that a parameter's state lacks."""
+    if mode.recorder is not None:
+        mode.recorder.settle()
+    for name, (is_scalar, initial) in entries.items():
+        if state.get(name) is None and is_scalar:
+            state[name] = _new_scalar(initial, param, group)
+        elif state.get(name) is None:
+            value = complex(initial, initial) if param.is_complex() else float(initial)
+            state[name] = full_like(param, value)
 
 
 def _placed(value: Tensor, name: Any, param: Tensor, group: Group) -> Tensor:

@@ -83,6 +83,12 @@ def normal(seed: Expr, stream: Expr, mean: Expr, std: Expr, *, position: Expr, d
 
 
 @_generated
+def below(seed: Expr, stream: Expr, bound: Expr, *, position: Expr) -> Any:
+    """Whether the 53 bits of a float64 `uniform` are under ``bound``."""
+    return random_words(seed, stream, position)[0].shift_unsigned(11) < bound
+
+
+@_generated
 def integers(seed: Expr, stream: Expr, low: Expr, count: Expr, *, position: Expr) -> Any:
     """``count`` is unsigned, and 0 stands for 2**64."""
     first, second = random_words(seed, stream, position)

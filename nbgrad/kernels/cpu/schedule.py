@@ -230,7 +230,7 @@ class _Plan:
             if self.loop.recurs and self.dims[fold_dim].size > 1:  # ready for a longer input
                 left[fold_dim] = left[fold_dim]._replace(size=_MANY)
                 for join in cut(self.loop, left, argument_count).joins:
-                    schedule(join._replace(recurs=False), argument_count + 1)
+                    schedule(join, argument_count + 1)
             return [Stage(grid, self.operands, self.body.used, self.body.written)]
 
         gather, partials, scratch, joins = cut(self.loop, left, argument_count)

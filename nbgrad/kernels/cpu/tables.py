@@ -61,7 +61,7 @@ FROM_NOWHERE, FROM_ARRAY, FROM_RESULT, FROM_INT, FROM_FLOAT, FROM_COMPLEX = rang
 MUST_BE_APART, MAY_COINCIDE, IS_WRITTEN = range(3)  # ALIASING
 
 # A call into CUDA, as a kernel's parameters. The context is 0 where there is none to switch to.
-# That of the default GPU stays current in a thread that had none, as other libraries would leave it.
+# The default GPU's stays current in a thread that had none, as other libraries would leave it.
 FUNCTION, CONTEXT, GET_CONTEXT, SET_CONTEXT, IS_DEFAULT, CUDA_CALL = range(6)
 # The rest of it, for a kernel. A record per parameter follows.
 (

@@ -18,5 +18,5 @@ from nbgrad.nn.functional.activations import (
     softplus,
     tanh,
 )
-from nbgrad.nn.functional.layers import linear
+from nbgrad.nn.functional.layers import dropout, embedding, layer_norm, linear
 from nbgrad.nn.functional.losses import cross_entropy, mse_loss, nll_loss

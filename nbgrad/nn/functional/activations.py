@@ -8,7 +8,7 @@ from typing import Any
 from nbgrad._tensor import Tensor
 from nbgrad.core.dtypes import INTEGER
 from nbgrad.graph.base import check_tensor
-from nbgrad.ops import statistics
+from nbgrad.ops import softmax as plain
 from nbgrad.primitives import activations, piecewise, transcendental
 from nbgrad.primitives.define import Operator
 
@@ -108,7 +108,7 @@ def softmax(
     input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
 ) -> Tensor:
     """Turn each slice along ``dim`` into non-negative weights that sum to one."""
-    return statistics.softmax(input, _softmax_dim("softmax", input, dim, _stacklevel), dtype)
+    return plain.softmax(input, _softmax_dim("softmax", input, dim, _stacklevel), dtype)
 
 
 def log_softmax(
@@ -116,4 +116,4 @@ def log_softmax(
 ) -> Tensor:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     dim = _softmax_dim("log_softmax", input, dim, _stacklevel)
-    return statistics.log_softmax(input, dim, dtype)
+    return plain.log_softmax(input, dim, dtype)

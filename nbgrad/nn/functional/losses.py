@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import math
 import warnings
+from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.core import dtypes
+from nbgrad.core.layout import as_int
 from nbgrad.core.promotion import promote_types
+from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
-from nbgrad.ops.conversion import cast
-from nbgrad.ops.statistics import log_softmax
+from nbgrad.ops.conversion import cast, widened
+from nbgrad.ops.softmax import log_softmax
 from nbgrad.primitives.logic import where
 
 
@@ -41,8 +44,22 @@ def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
     return losses.mean() if weights is None else losses.sum() / weights.sum()
 
 
-def _widened(input: Tensor) -> Tensor:
-    return cast(input, input._spec.dtype.computed_as)
+@fused("MseLoss")
+def _mse_loss(input: Tensor, target: Tensor, weight: Tensor | None, *, reduction: str) -> Tensor:
+    dtype = promote_types(input.dtype, target.dtype)
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"mse_loss() needs floating point tensors, but got {dtype}")
+    losses = (widened(input) - widened(target)) ** 2
+    if weight is not None:
+        check_tensor(weight, "mse_loss", "weight")
+        if weight.shape != input.shape:
+            raise ValueError(
+                f"Weights and input must have the same size, but got {list(weight.shape)} and "
+                f"{list(input.shape)}"
+            )
+        dtype, weight = promote_types(dtype, weight.dtype), widened(weight)
+        losses, weight = losses * weight, weight.expand_as(losses)
+    return cast(_reduced(losses, reduction, weight), dtype)
 
 
 def mse_loss(
@@ -57,26 +74,13 @@ def mse_loss(
     reduction = chosen_reduction(size_average, reduce, reduction)
     check_tensor(input, "mse_loss")
     check_tensor(target, "mse_loss", "target")
-    dtype = promote_types(input.dtype, target.dtype)
-    if not dtype.is_floating_point:
-        raise NotImplementedError(f"mse_loss() needs floating point tensors, but got {dtype}")
     if input.shape != target.shape:
         warnings.warn(
             f"Using a target size ({list(target.shape)}) that is different to the input size "
             f"({list(input.shape)}): they broadcast, which is seldom what was meant",
             stacklevel=2,
         )
-    losses = (_widened(input) - _widened(target)) ** 2
-    if weight is not None:
-        check_tensor(weight, "mse_loss", "weight")
-        if weight.shape != input.shape:
-            raise ValueError(
-                f"Weights and input must have the same size, but got {list(weight.shape)} and "
-                f"{list(input.shape)}"
-            )
-        dtype, weight = promote_types(dtype, weight.dtype), _widened(weight)
-        losses, weight = losses * weight, weight.expand_as(losses)
-    return cast(_reduced(losses, reduction, weight), dtype)
+    return _mse_loss(input, target, weight, reduction=reduction)
 
 
 def _class_dim(name: str, input: Tensor, target: Tensor, weight: Tensor | None) -> int:
@@ -151,13 +155,23 @@ def _index_loss(
     classes = where(counted, target, 0)
     losses, shares = -_picked(log_probs, dim, classes), counted
     if weight is not None:
-        shares = where(counted, _widened(weight)[classes], 0.0)
+        shares = where(counted, widened(weight)[classes], 0.0)
         losses = where(shares == 0, 0.0, losses) * shares
     if smoothing:
         mass = None if weight is None else _along_classes(weight, log_probs)
         spread = _surprise(log_probs, dim, mass) * (smoothing / max(log_probs.shape[dim], 1))
         losses = spread.add(losses, alpha=1 - smoothing) if smoothing < 1 else spread
     return _reduced(where(counted, losses, 0.0), reduction, shares)
+
+
+@fused("NllLoss")
+def _nll_loss(
+    input: Tensor, target: Tensor, weight: Any, *, ignore_index: int, reduction: str
+) -> Tensor:
+    dim = _class_dim("nll_loss", input, target, weight)
+    target = _class_indices("nll_loss", input, target, dim)
+    loss = _index_loss(widened(input), dim, target, weight, ignore_index, reduction)
+    return cast(loss, input.dtype)
 
 
 def nll_loss(
@@ -171,10 +185,42 @@ def nll_loss(
 ) -> Tensor:
     """Minus the log-probability that ``input`` gives each target class. See `cross_entropy`."""
     reduction = chosen_reduction(size_average, reduce, reduction)
-    dim = _class_dim("nll_loss", input, target, weight)
-    target = _class_indices("nll_loss", input, target, dim)
-    loss = _index_loss(_widened(input), dim, target, weight, ignore_index, reduction)
-    return cast(loss, input.dtype)
+    ignore_index = as_int(ignore_index, "ignore_index")
+    return _nll_loss(input, target, weight, ignore_index=ignore_index, reduction=reduction)
+
+
+@fused("NllLoss")
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Any,
+    *,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Tensor:
+    dim = _class_dim("cross_entropy", input, target, weight)
+    if not 0 <= label_smoothing <= 1:
+        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
+    log_probs = log_softmax(widened(input), dim)
+    is_one_index = input.shape == (1,) and not target.dtype.is_floating_point
+    if target.shape != input.shape or is_one_index:
+        target = _class_indices("cross_entropy", input, target, dim)
+        loss = _index_loss(log_probs, dim, target, weight, ignore_index, reduction, label_smoothing)
+        return cast(loss, input.dtype)
+    if not target.dtype.is_floating_point:
+        raise RuntimeError(
+            f"Expected floating point type for target with class probabilities, got {target.dtype}"
+        )
+    if ignore_index >= 0:
+        raise RuntimeError(f"ignore_index ({ignore_index}) needs class indices, not probabilities")
+    mass = widened(target)
+    if label_smoothing:
+        mass = mass * (1 - label_smoothing) + label_smoothing / max(input.shape[dim], 1)
+    if weight is not None:
+        mass = mass * _along_classes(weight, log_probs)
+    loss = _reduced(_surprise(log_probs, dim, mass), reduction)
+    return cast(loss, promote_types(input.dtype, target.dtype))
 
 
 def cross_entropy(
@@ -197,25 +243,11 @@ def cross_entropy(
     total weight of the others. A logit of ``-inf`` rules its class out.
     """
     reduction = chosen_reduction(size_average, reduce, reduction)
-    dim = _class_dim("cross_entropy", input, target, weight)
-    if not 0 <= label_smoothing <= 1:
-        raise RuntimeError(f"label_smoothing must be between 0.0 and 1.0. Got: {label_smoothing}")
-    log_probs = log_softmax(_widened(input), dim)
-    is_one_index = input.shape == (1,) and not target.dtype.is_floating_point
-    if target.shape != input.shape or is_one_index:
-        target = _class_indices("cross_entropy", input, target, dim)
-        loss = _index_loss(log_probs, dim, target, weight, ignore_index, reduction, label_smoothing)
-        return cast(loss, input.dtype)
-    if not target.dtype.is_floating_point:
-        raise RuntimeError(
-            f"Expected floating point type for target with class probabilities, got {target.dtype}"
-        )
-    if ignore_index >= 0:
-        raise RuntimeError(f"ignore_index ({ignore_index}) needs class indices, not probabilities")
-    mass = _widened(target)
-    if label_smoothing:
-        mass = mass * (1 - label_smoothing) + label_smoothing / max(input.shape[dim], 1)
-    if weight is not None:
-        mass = mass * _along_classes(weight, log_probs)
-    loss = _reduced(_surprise(log_probs, dim, mass), reduction)
-    return cast(loss, promote_types(input.dtype, target.dtype))
+    return _cross_entropy(
+        input,
+        target,
+        weight,
+        ignore_index=as_int(ignore_index, "ignore_index"),
+        reduction=reduction,
+        label_smoothing=float(label_smoothing),
+    )

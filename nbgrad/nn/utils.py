@@ -1,0 +1,54 @@
+"""Gradient clipping. ``foreach`` changes no result, as there is one implementation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from nbgrad._tensor import Tensor
+from nbgrad.autograd import no_grad
+from nbgrad.fusion.fused import fused
+from nbgrad.ops.creation import zeros
+from nbgrad.ops.joining import stack
+
+
+def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    return [grad for each in listed if (grad := each.grad) is not None]
+
+
+@fused()
+def _total_norm(*grads: Tensor, p: float) -> Tensor:
+    return stack([each.norm(p).to(grads[0].device) for each in grads]).norm(p)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients so that their joint norm is at most ``max_norm``. Return the old norm."""
+    grads, max_norm = _gradients(parameters), float(max_norm)
+    if not grads:
+        return zeros((), device="cpu")
+    with no_grad():
+        total = _total_norm(*grads, p=float(norm_type))
+        if error_if_nonfinite and not total.isfinite():
+            raise RuntimeError(
+                f"The total norm of order {norm_type} for gradients from `parameters` is "
+                "non-finite, so it cannot be clipped"
+            )
+        factor = (max_norm / (total + 1e-6)).clamp_max(1.0)
+        for grad in grads:
+            grad.mul_(factor.to(grad.device))
+    return total
+
+
+def clip_grad_value_(
+    parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
+) -> None:
+    """Clamp each element of the gradients to ``±clip_value``."""
+    with no_grad():
+        for grad in _gradients(parameters):
+            grad.clamp_(-float(clip_value), float(clip_value))
