@@ -4,9 +4,11 @@
     python -m benchmarks.race operators --match 'exp|sum'
     python -m benchmarks.race matmul --mean 1.0 --worst 0.8
     python -m benchmarks.race operators --device cuda
+    python -m benchmarks.race compiled
 
 Each library runs in a process of its own, so that their thread pools do not fight, and the two
 take turns for several rounds. A ratio is PyTorch's time over nbgrad's: above 1, nbgrad is ahead.
+The suite "compiled" takes the better of torch.compile and jax.jit instead.
 A wrong answer, an exception or a ratio under --mean or --worst fails the run.
 
 Peak memory is the process's high-water mark, the library's import included. On the CPU, each
@@ -33,11 +35,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .cases import Case, matmul, operators, programs, transforms
+from .cases import Case, compiled, matmul, operators, programs, transforms
 
 SUITES = {
     "operators": operators.CASES,
     "programs": programs.CASES,
+    "compiled": compiled.CASES,
     "matmul": matmul.CASES,
     "transforms": transforms.CASES,
 }
@@ -60,7 +63,8 @@ class Probe:
 
     @classmethod
     def of(cls, tensor) -> Probe:
-        array = tensor.detach().clone().cpu().numpy()  # the clone gives a zero tensor storage
+        # The clone gives a zero tensor storage.
+        array = np.asarray(tensor.detach().clone().cpu() if hasattr(tensor, "detach") else tensor)
         picks = np.random.default_rng(0).integers(array.size, size=PROBES)
         return cls(array.shape, array.dtype.name, array.flat[picks].astype(float))
 
@@ -89,7 +93,7 @@ class Run:
 
 @dataclass
 class Row:
-    """Both libraries' measurements of one case."""
+    """The libraries' measurements of one case."""
 
     runs: dict[str, Run] = field(default_factory=dict)
 
@@ -103,11 +107,17 @@ class Row:
     def failure(self) -> str:
         if errors := [f"{library}: {run.error}" for library, run in self.runs.items() if run.error]:
             return "; ".join(errors)
-        return "" if agree(self.runs[OURS].probes, self.runs[PEER].probes) else "answers differ"
+        reference = self.runs[PEER].probes
+        return (
+            ""
+            if all(agree(run.probes, reference) for run in self.runs.values())
+            else "answers differ"
+        )
 
     @property
     def ratio(self) -> float:
-        return self.runs[PEER].steady / self.runs[OURS].steady
+        best = min(run.steady for library, run in self.runs.items() if library != OURS)
+        return best / self.runs[OURS].steady
 
 
 def probe(result) -> list[Probe]:
@@ -129,7 +139,7 @@ def measure(case: Case, library: str, device: str = "cpu") -> Run:
         call = case(xp, device)
 
         def clock() -> float:
-            if device != "cpu":
+            if device != "cpu" and library != "jax":  # whose calls wait by themselves
                 xp.cuda.synchronize()
             return time.perf_counter()
 
@@ -142,6 +152,10 @@ def measure(case: Case, library: str, device: str = "cpu") -> Run:
         return Run(error=f"{type(error).__name__}: {error}".splitlines()[0][:120])
 
 
+def peers_of(suite: str) -> tuple[str, ...]:
+    return (PEER, "jax") if suite == "compiled" else (PEER,)
+
+
 def cases_of(suite: str, device: str) -> dict[str, Case]:
     return (SUITES if device == "cpu" else GPU_SUITES)[suite]
 
@@ -152,7 +166,7 @@ def measure_named(suite: str, name: str, library: str, device: str) -> Run:
 
 def run_round(suite: str, names: list[str], rows: dict[str, Row], device: str) -> None:
     spawn = multiprocessing.get_context("spawn")
-    for library in (OURS, PEER):
+    for library in (OURS, *peers_of(suite)):
         with ProcessPoolExecutor(1, spawn) as process:
             for name in names:
                 try:
@@ -164,7 +178,11 @@ def run_round(suite: str, names: list[str], rows: dict[str, Row], device: str) -
 
 def race(suite: str, names: list[str], rounds: int, worst: float, device: str) -> dict[str, Row]:
     rows = {name: Row() for name in names}
-    groups = [[name] for name in names] if (suite, device) == ("programs", "cpu") else [names]
+    groups = (
+        [[name] for name in names]
+        if suite in ("programs", "compiled") and device == "cpu"
+        else [names]
+    )
     for group in groups * rounds:
         run_round(suite, group, rows, device)
     for _ in range(RETRIES):
@@ -176,10 +194,11 @@ def race(suite: str, names: list[str], rounds: int, worst: float, device: str) -
 
 def report(rows: dict[str, Row], mean: float, worst: float) -> bool:
     """Print the table, and tell whether every case passed and both floors were met."""
-    print(f"{'µs (first call s, peak MB)':30} {OURS:>24} {PEER:>24} {'ratio':>7}")
+    libraries = (f"{library:>24}" for library in next(iter(rows.values())).runs)
+    print(f"{'µs (first call s, peak MB)':30}", *libraries, f"{'ratio':>7}")
     for name, row in rows.items():
         verdict = row.failure or f"{row.ratio:7.2f}"
-        print(f"{name:30} {row.runs[OURS]!s:>24} {row.runs[PEER]!s:>24} {verdict}")
+        print(f"{name:30}", *(f"{run!s:>24}" for run in row.runs.values()), verdict)
     ratios = {name: row.ratio for name, row in rows.items() if not row.failure}
     failed = len(rows) - len(ratios)
     if not ratios:
@@ -214,8 +233,9 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"no case of {args.suite} matches {args.match!r}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if importlib.util.find_spec(PEER) is None:
-        parser.error("PyTorch is not installed: pip install torch")
+    for peer in peers_of(args.suite):
+        if importlib.util.find_spec(peer) is None:
+            parser.error(f"{peer} is not installed: pip install {peer}")
     rows = race(args.suite, names, args.rounds, args.worst, args.device)
     return 0 if report(rows, args.mean, args.worst) else 1
 

@@ -153,8 +153,9 @@ def transformer_block(xp, rng):
     return loss, params, [normal(rng, batch, length, width), mask]
 
 
-def value_and_grad(program, xp, device="cpu"):
+def value_and_grad(program, xp, device="cpu", wrap=lambda loss: loss):
     loss, params, data = program(xp, np.random.default_rng(0))
+    loss = wrap(loss)
     params = [xp.from_numpy(array).to(device).requires_grad_() for array in params]
     data = [xp.from_numpy(array).to(device) for array in data]
 

@@ -146,6 +146,7 @@ class Recorder:
             return result if self._takes(gate.call.device) else gate.run(*arguments)
         (target,), operands = loop.body.written, list(loop.operands)
         buffers: dict[int, Buffer] = {}
+        is_elsewhere = gate.call.device is not HOST
         for slot in sorted(loop.body.used):
             operand = operands[slot]
             if operand.kind == TENSOR:
@@ -153,7 +154,9 @@ class Recorder:
                 if (buffer := self._buffer_of(array, gate.call.device)) is None:
                     return gate.run(*arguments)
                 buffers[slot] = buffer
-                operands[slot] = operand._replace(offset=operand.offset + array._offset)
+                operands[slot] = operand._replace(
+                    offset=operand.offset + array._offset, on_host=operand.on_host and is_elsewhere
+                )
         into = buffers.pop(target)
         if result is None and gate.call.on_overlap is not None:
             for slot, buffer in buffers.items():
