@@ -2,7 +2,7 @@
 
 import nbgrad
 
-from .cases import matmul, operators, programs
+from .cases import compiled, matmul, operators, programs
 from .timing import SteadyCall
 
 
@@ -34,4 +34,9 @@ class Matmul(_OnGpu):
 
 class Programs(_OnGpu):
     cases = programs.CASES
+    params = (list(cases),)
+
+
+class Compiled(_OnGpu):
+    cases = compiled.CASES
     params = (list(cases),)

@@ -1,8 +1,10 @@
 """Whole programs and training steps."""
 
+import functools
+
 import nbgrad
 
-from .cases import programs
+from .cases import compiled, programs
 from .timing import SteadyCall
 
 
@@ -14,6 +16,24 @@ class Programs(SteadyCall):
         return programs.CASES[name](nbgrad)
 
     def time_value_and_grad(self, name):
+        self.run_batch()
+
+
+class Compiled(Programs):
+    params = (list(compiled.CASES),)
+
+    def build(self, name):
+        return compiled.CASES[name](nbgrad)
+
+
+class CompiledCall(SteadyCall):
+    """What a replay costs beyond its kernels."""
+
+    def build(self):
+        x = nbgrad.ones(4)
+        return functools.partial(nbgrad.compile(lambda x: x + 1), x)
+
+    def time_trivial(self):
         self.run_batch()
 
 

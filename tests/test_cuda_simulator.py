@@ -12,6 +12,7 @@ pytestmark = pytest.mark.host
 
 # An operator or two of each family, which the table's tests run in every layout.
 SAMPLE = "add pow where sum argmax cumsum index_select index_add matmul cat flip"
+COMPILED = "cpu_parameter or bad_index or random_numbers or (step and Adam]) or 0] or 5]"
 
 
 def run_pytest(*arguments, **environment):
@@ -37,6 +38,7 @@ def run_pytest(*arguments, **environment):
             f"({' or '.join(f'[{name}]' for name in SAMPLE.split())}) and not derivatives",
         ],
         "crossing": ["test_devices.py", "test_grad_setter.py", "test_optimizer_state.py"],
+        "compile": ["test_compile.py", "test_compile_programs.py", "-k", COMPILED],
         "gradcheck": ["test_gradcheck.py", "-k", "device"],
     },
 )

@@ -27,6 +27,18 @@ def test_a_loss_and_its_gradient_share_one_kernel():
     ]
 
 
+def test_values_that_meet_later_share_a_kernel():
+    def f(x, y):
+        a, b = x.exp(), y.sin()
+        return a * b + a / b
+
+    assert kinds(f, nbgrad.ones(9), nbgrad.ones(9)) == ["map"]
+
+
+def test_a_map_reuses_the_memory_of_what_it_reads_last():
+    assert nbgrad.explain(lambda x: x.softmax(1))(nbgrad.ones(4, 999)).scratch_bytes < 999
+
+
 def test_dead_and_repeated_work_is_dropped():
     def f(x):
         x.log().sum()

@@ -4,117 +4,133 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from nbgrad.fusion.inlining import ONE_TURN, Unit
+from nbgrad.fusion.inlining import Unit
 from nbgrad.fusion.nodes import Kind, Node, can_overwrite, footprint
+from nbgrad.kernels.loop import Operand
 
 MOST_COST, MOST_LOADS, MOST_FOLDS = 512, 96, 6
 _MOST_FOLLOWERS = 64  # that are searched for a cycle
+_MOST_SIBLINGS = 8  # earlier readers of a value that are tried
 
 
 class Group:
-    """One kernel."""
+    """One kernel. Its units are oldest first."""
 
     def __init__(self, unit: Unit) -> None:
-        self.units: list[Unit] = []
-        self.first = unit
+        self.units, self.cost, self.loads = [unit], unit.cost, list(unit.loads)
         self.before: set[Group] = set()
         self.after: set[Group] = set()
-        self.cost = self.loads = self.folds = 0
-        self.folded: tuple[int, ...] | None = None
-        self.updates = False
 
-    def add(self, unit: Unit, before: set[Group]) -> None:
-        self.units.append(unit)
-        self.cost += unit.cost
-        self.loads += len(unit.loads)
-        self.updates |= unit.node.base is not None
-        if unit.node.kind is Kind.FOLD:
-            self.folds, self.folded = self.folds + 1, unit.node.loop.folded
-        for group in before - {self}:
-            self.before.add(group)
+    @property
+    def first(self) -> Unit:
+        return self.units[0]
+
+    def absorb(self, other: Group) -> None:
+        self.units = sorted(self.units + other.units, key=lambda unit: unit.node.order)
+        self.cost += other.cost
+        self.loads += other.loads
+        for group in other.before:
+            group.after.remove(other)
             group.after.add(self)
+        for group in other.after:
+            group.before.remove(other)
+            group.before.add(self)
+        self.before = (self.before | other.before) - {self}
+        self.after = (self.after | other.after) - {self}
 
-    def has_room_for(self, unit: Unit) -> bool:
-        node, first = unit.node, self.first.node
-        if node.kind is Kind.FOLD:
-            fits = self.folded in (None, node.loop.folded) and self.folds < MOST_FOLDS
-            fits = fits and not self.updates
-        else:
-            fits = node.kind is Kind.MAP and not (node.base and self.folds)
-        return (
-            fits
-            and first.kind in (Kind.MAP, Kind.FOLD)
-            and (first.loop.shape, first.device) == (unit.shape, node.device)
-            and self.cost + unit.cost <= MOST_COST
-            and self.loads + len(unit.loads) <= MOST_LOADS
-        )
+    def leads_to(self, other: Group) -> bool:
+        """Whether a third group may have to run between this and the other."""
+        if not other.before - {self} - self.before:
+            return False
+        followers = list(self.after - {other})
+        seen = set(followers)
+        for group in followers:
+            if other in group.after or len(followers) > _MOST_FOLLOWERS:
+                return True
+            followers += group.after - seen
+            seen |= group.after
+        return False
 
-    def can_follow(self, others: set[Group]) -> bool:
-        """Whether none of them has to come after this."""
-        new = others - self.before - {self}
-        followers, seen = [self], set()
-        for group in followers if new else ():
-            later = group.after - seen
-            if not new.isdisjoint(later) or len(followers) > _MOST_FOLLOWERS:
-                return False
-            seen |= later
-            followers += later
-        return True
+
+def _fit_together(a: Group, b: Group) -> bool:
+    first, second = a.first.node, b.first.node
+    if (
+        (first.loop.shape, first.device) != (second.loop.shape, second.device)
+        or not {first.kind, second.kind} <= {Kind.MAP, Kind.FOLD}
+        or a.cost + b.cost > MOST_COST
+        or len(a.loads) + len(b.loads) > MOST_LOADS
+    ):
+        return False
+    nodes = {unit.node for unit in a.units + b.units}
+    folded = [node.loop.folded for node in nodes if node.kind is Kind.FOLD]
+    updates = {node.base: node for node in nodes if node.base is not None}
+    if len(set(folded)) > 1 or len(folded) > MOST_FOLDS or (folded and updates):
+        return False
+    for source, operand in a.loads + b.loads:
+        if source in nodes and not (source.is_plain_map and operand[2:6] == source.written[2:6]):
+            return False
+        if source in updates and not can_overwrite(
+            first.loop.shape, updates[source].written, operand
+        ):
+            return False
+    return nodes.isdisjoint(updates)
+
+
+def _repeats_itself(units: Sequence[Unit]) -> bool:
+    """Whether a unit follows from one that is made alike, as in two turns of a loop.
+
+    Each turn gets its own kernel, so that all turns can share the code.
+    """
+    lineages: dict[Node, set[int]] = {}
+    for unit in sorted(units, key=lambda unit: unit.node.order):
+        lineage = set().union(*(lineages.get(source, ()) for source, _ in unit.loads))
+        if unit.signature in lineage:
+            return True
+        lineages[unit.node] = lineage | {unit.signature}
+    return False
+
+
+def _can_join(a: Group, b: Group) -> bool:
+    return (
+        _fit_together(a, b)
+        and not _repeats_itself(a.units + b.units)
+        and not (a.leads_to(b) or b.leads_to(a))
+    )
 
 
 class _Grouper:
     def __init__(self) -> None:
-        self.groups: list[Group] = []
         self.makers: dict[Node, Group] = {}
-        self.readers: dict[Node, list[tuple[Group, Any]]] = defaultdict(list)
+        self.readers: dict[Node, list[tuple[Node, Operand]]] = defaultdict(list)
 
     def place(self, unit: Unit) -> None:
-        base = unit.node.base
-        before = {self.makers[source] for source, _ in unit.loads if source in self.makers}
-        if base is not None:
-            before |= {group for group, _ in self.readers[base]}
-            before |= {self.makers[base]} if base in self.makers else set()
-        fitting = (each for each in self._candidates(unit) if self._accepts(each, unit, before))
-        group = next(fitting, None)
-        if group is None:
-            group = Group(unit)
-            self.groups.append(group)
-        group.add(unit, before)
-        self.makers[unit.node] = group
+        node, group = unit.node, Group(unit)
+        earlier = [source for source, _ in unit.loads]
+        if node.base is not None:
+            earlier += [node.base, *(reader for reader, _ in self.readers[node.base])]
+        group.before = {self.makers[each] for each in earlier if each in self.makers}
+        for other in group.before:
+            other.after.add(group)
+        self.makers[node] = group
+        for relative in self._relatives(unit):
+            other = self.makers[relative]
+            if other is not group and _can_join(other, group):
+                other.absorb(group)
+                self.makers.update((each.node, other) for each in group.units)
+                group = other
         for source, operand in unit.loads:
-            self.readers[source].append((group, operand))
+            self.readers[source].append((node, operand))
 
-    def _candidates(self, unit: Unit) -> Iterator[Group]:
-        """Those that make what it reads, newest first, and then those that read the same."""
+    def _relatives(self, unit: Unit) -> Iterator[Node]:
+        """What it reads, newest first, and then what reads the same as its largest operands."""
         made = {source for source, _ in unit.loads if source in self.makers}
-        found = [self.makers[source] for source in sorted(made, key=lambda node: -node.order)]
+        yield from sorted(made, key=lambda node: -node.order)
         sizes = [footprint(unit.shape, operand) for _, operand in unit.loads]
         for (source, operand), size in zip(unit.loads, sizes):
             if size == max(sizes) and source.kind is not Kind.NUMBER:
-                found += [g for g, other in self.readers[source][-8:] if other[2:] == operand[2:]]
-        return iter(dict.fromkeys(found))
-
-    def _accepts(self, group: Group, unit: Unit, before: set[Group]) -> bool:
-        node = unit.node
-        if not group.has_room_for(unit):
-            return False
-        for source, operand in unit.loads:
-            if self.makers.get(source) is group and not (
-                source.is_plain_map and operand[2:6] == source.written[2:6]
-            ):
-                return False
-        if node.base is not None and (
-            self.makers.get(node.base) is group
-            or any(
-                reader is group and not can_overwrite(unit.shape, node.written, operand)
-                for reader, operand in self.readers[node.base]
-            )
-        ):
-            return False
-        is_next_turn = unit.signature == group.first.signature and group in before
-        return not (is_next_turn and group.cost >= ONE_TURN) and group.can_follow(before)
+                readers = self.readers[source][-_MOST_SIBLINGS:]
+                yield from (reader for reader, other in readers if other[2:] == operand[2:])
 
 
 def grouped(units: Sequence[Unit]) -> list[Group]:
@@ -123,7 +139,8 @@ def grouped(units: Sequence[Unit]) -> list[Group]:
     for unit in units:
         grouper.place(unit)
     order, seen = [], set()
-    roots = sorted(grouper.groups, key=lambda group: group.first.node.kind is not Kind.CHECK)
+    roots = list(dict.fromkeys(grouper.makers.values()))
+    roots.sort(key=lambda group: group.first.node.kind is not Kind.CHECK)
     stack = [(group, False) for group in reversed(roots)]
     while stack:
         group, is_ready = stack.pop()

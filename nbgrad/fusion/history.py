@@ -38,7 +38,7 @@ def shifted(holder: Tensor, spec: Spec, nbytes: int) -> Tensor:
 
 class _Saved(NamedTuple):
     spec: Spec
-    value: values.Node | None  # None if it has no elements in memory
+    value: int | None  # its node's order; None if it has no elements in memory
     start: int
     history: int | None  # the place of its node
 
@@ -63,17 +63,18 @@ class Graph:
             raise Unrecordable("its result depends on a tensor that a replay could not find")
         self.inputs: list[Input] = [owners[node] for node in old]
         self.saved: dict[Buffer, tuple[int, int]] = {}
-        self._places = {node: place for place, node in enumerate(found)}
-        self.outputs = [(tensor._spec.untracked, self._places[tensor._node]) for tensor in outputs]  # type: ignore[index]
+        self._places: dict[Any, int] = {node: place for place, node in enumerate(found)}
+        self.outputs = [(tensor._spec.untracked, self._places[tensor._node]) for tensor in outputs]
         self.nodes = [self._pattern(node) for node in found[len(old) :]]
 
-    def _pattern(self, node: Node) -> Node:
+    def _pattern(self, node: Node) -> Any:
+        """A copy of the node, with places for its parents."""
         if type(node) is AccumulateGrad:  # of a leaf that died with the trace
             return _Passage(())
         if node.hooks is not None or (node.rule is None and type(node) is not CopySlices):
             raise Unrecordable("its result's history has a hook or an autograd.Function")
-        pattern = copy.copy(node)
-        pattern.parents = tuple(self._places[parent] for parent in node.parents)  # type: ignore[misc]
+        pattern: Any = copy.copy(node)
+        pattern.parents = tuple(self._places[parent] for parent in node.parents)
         if node.saved is not None:
             try:
                 node.check_saved()
@@ -86,7 +87,7 @@ class Graph:
         if not isinstance(tensor, AnyTensor):
             return tensor
         spec, start = tensor._spec.untracked, start_of(tensor)
-        history = self._places.get(tensor._node)  # type: ignore[arg-type]
+        history = self._places.get(tensor._node)
         if spec.flags & ~(PLAIN_FLAGS | ZERO):
             raise Unrecordable("its result's history holds a tensor that is sparse or batched")
         if type(tensor._storage) is Extent:
@@ -95,7 +96,7 @@ class Graph:
         start, stop = (start, stop) if spec.numel else (0, 0)
         low, high = self.saved.get(buffer, (start, stop))
         self.saved[buffer] = min(low, start), max(high, stop)
-        return _Saved(spec, buffer.value, start, history)
+        return _Saved(spec, buffer.value.order, start, history)
 
 
 class _Passage(Node):
@@ -130,21 +131,14 @@ class History:
         self.name, self.outputs = f"{name}Backward0", graph.outputs
         self.edges = [Edge(index, each.spec.form) for index, each in enumerate(graph.inputs)]
         self._nodes = graph.nodes
-        for node in self._nodes:
-            node.saved = node.saved and tuple(
-                each._replace(value=each.value and each.value.order)
-                if type(each) is _Saved
-                else each  # type: ignore[arg-type]
-                for each in node.saved
-            )
         self._kept = [(each.value.order, each.start) for each in keeping.kept]
         self._recomputed = [
             _recomputation(node) for node in sorted(keeping.recomputed, key=lambda node: node.order)
         ]
         self.fused_gradients = fuse(self.gradients)
 
-    def attach(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], kept: Any) -> None:
-        node = _Call(self, [tensor._node for tensor in inputs], kept)  # type: ignore[misc]
+    def attach(self, outputs: Sequence[Tensor], inputs: Sequence[Any], kept: Any) -> None:
+        node = _Call(self, [tensor._node for tensor in inputs], kept)
         if len(outputs) == 1:
             attach(outputs[0], node)
         else:
@@ -169,18 +163,16 @@ class History:
         targets, saving = [node if wish else None for node, wish in zip(nodes, wanted)], []
         for pattern in self._nodes:
             node = copy.copy(pattern)
-            node.parents, node.sequence = tuple(nodes[i] for i in pattern.parents), tick()  # type: ignore[call-overload]
+            node.parents, node.sequence = tuple(nodes[i] for i in pattern.parents), tick()
             nodes.append(node)
             saving += [node] if node.saved else []
 
         def restored(saved: _Saved) -> Tensor:
             spec, key, start, history = saved
-            is_absent = key is None
-            tensor = (
-                make(spec, Extent(spec.span * spec.dtype.itemsize))
-                if is_absent
-                else tensor_at(key, spec, start)
-            )  # type: ignore[arg-type]
+            if key is None:
+                tensor = make(spec, Extent(spec.span * spec.dtype.itemsize))
+            else:
+                tensor = tensor_at(key, spec, start)
             if history is not None:
                 attach(tensor, nodes[history])
             return tensor
@@ -197,7 +189,7 @@ class History:
                 seeds.append(seed)
         run = BackwardPass(set(filter(None, targets)), False, True, parents is not None)
         run.run(roots, seeds)
-        return tuple(run.found.get(target) for target in targets)  # type: ignore[arg-type]
+        return tuple(target and run.found.get(target) for target in targets)
 
 
 def _recomputation(node: values.Node) -> _Recomputed:

@@ -19,7 +19,9 @@ from nbgrad.kernels.loop import Operand
 TRIVIAL = 3  # cheaper to repeat than to store
 MOST_REPEATED = 128  # for a value that is much larger than what it is made from
 MOST_INLINED, MOST_NODES = 256, 96
-ONE_TURN = 64  # a chain that repeats itself is cut once it costs this, each time at the same place
+# A chain that repeats itself is cut at this cost or after so many turns, and always at the same
+# place in a turn. So its pieces share a kernel.
+LONG_TURN, MOST_TURNS = 64, 8
 _SIGNATURE_DEPTH = 3
 
 
@@ -61,6 +63,7 @@ class Inliner:
         self.stored = set(wanted)
         self.readers: dict[Node, list[tuple[Node, Operand]]] = defaultdict(list)
         self.trees: dict[Node, _Tree] = {}  # of those to inline
+        self.cuts: set[Node] = set()
         self.signatures: dict[Node, tuple[int, ...]] = {}
         for node in self.nodes:
             for slot, source, operand in node.reads():
@@ -85,11 +88,12 @@ class Inliner:
         self.signatures[node] = (own, *deeper)
 
     def _tree(self, node: Node) -> _Tree:
-        nodes, leaves, largest, streams, deadline = {node}, set(), 1, 0, math.inf
+        nodes, largest, streams, deadline = {node}, 1, 0, math.inf
+        leaves: set[Node] = set()
         for _, source, operand in node.reads():
             touched, tree = footprint(node.loop.shape, operand), self.trees.get(source)
             if tree is None:
-                ends = source.successor.order if source.successor in self.live else math.inf  # type: ignore[union-attr]
+                ends = source.successor.order if source.successor in self.live else math.inf
                 most = node.size if operand.reach else touched
                 tree = _Tree(frozenset(), frozenset([source]), most, 1, ends)
             nodes |= tree.nodes
@@ -99,6 +103,15 @@ class Inliner:
             deadline = min(deadline, tree.deadline)
         return _Tree(frozenset(nodes), frozenset(leaves), largest, streams, deadline)
 
+    def _ends_a_piece(self, node: Node, tree: _Tree, cost: int) -> bool:
+        signature = self.signatures[node][-1]
+        turns = sum(self.signatures[each][-1] == signature for each in tree.nodes)
+        if earlier := tree.leaves & self.cuts:
+            is_in_phase = any(self.signatures[each][-1] == signature for each in earlier)
+            if is_in_phase or turns < 2 * MOST_TURNS:
+                return is_in_phase and (turns >= MOST_TURNS or cost >= LONG_TURN)
+        return turns >= MOST_TURNS or (turns > 2 and cost >= LONG_TURN)
+
     def _is_inlined(self, node: Node, tree: _Tree) -> bool:
         readers, cost = self.readers[node], sum(cost_of(each.loop.body) for each in tree.nodes)
         if cost > MOST_INLINED or len(tree.nodes) > MOST_NODES:
@@ -107,10 +120,8 @@ class Inliner:
             return False
         if cost <= TRIVIAL and tree.streams <= 1:
             return True
-        signature = self.signatures[node][-1]
-        if cost >= ONE_TURN and any(
-            self.signatures.get(leaf, (0,))[-1] == signature for leaf in tree.leaves
-        ):
+        if self._ends_a_piece(node, tree, cost):
+            self.cuts.add(node)
             return False
         if node.size > SPELLED_OUT * tree.largest and cost <= MOST_REPEATED:
             repeats = (each.size // footprint(each.loop.shape, at) for each, at in readers)

@@ -25,7 +25,8 @@ class Kernel(NamedTuple):
 
 def _spelled_out_dims(group: Group) -> list[int]:
     """Tiny dimensions, as of xyz, along which the kernel would otherwise repeat its work."""
-    shape, found = group.first.shape, []
+    shape = group.first.shape
+    found: list[int] = []
     inlined = [use for unit in group.units for use in unit.uses.values()]
     for dim, size in enumerate(shape):
         if size * math.prod(shape[each] for each in found) <= SPELLED_OUT < math.prod(shape):
@@ -46,8 +47,11 @@ class _Builder(Assembly):
     def leaves_of(self, use: Use) -> Leaf:
         def leaf(like: Expr, args: tuple[Expr, ...]) -> Expr:
             slot, offset = like.detail
-            source = use.node if slot == use.node.target else use.node.sources[slot]
-            inner = use.inlined.get(slot) or (source is not use.node and self.members.get(source))  # type: ignore[arg-type]
+            source, inner = use.node.sources[slot], use.inlined.get(slot)
+            if slot == use.node.target:  # a scatter, which reads what it replaces
+                source = use.node
+            elif inner is None and source is not None:
+                inner = self.members.get(source)
             if inner:
                 return self.value(inner)[offset // like.dtype.itemsize]
             return self.access(like, args, source, fixed(use.operands[slot], self.index))

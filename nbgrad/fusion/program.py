@@ -15,7 +15,7 @@ from nbgrad.backends.sequence import ABSOLUTE, Place, Step
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import OF_NUMBER, uint8
 from nbgrad.core.spec import Spec
-from nbgrad.fusion.arena import Arena
+from nbgrad.fusion.arena import Arena, homes_of
 from nbgrad.fusion.grouping import grouped
 from nbgrad.fusion.inlining import Inliner
 from nbgrad.fusion.kernels import Kernel, kernels_of
@@ -57,21 +57,23 @@ class Program:
         wanted = [*(output.node for output in self.outputs), *effects]
         nodes = ancestors(wanted, given)
         self.kernels = kernels_of(grouped(Inliner(nodes, wanted, given).units()), wanted)
-        self.homes: dict[Node, Node] = {}
-        for node in nodes:
-            self.homes[node] = node if node.base is None or node in given else self.homes[node.base]
+        self.homes = homes_of(nodes, self.kernels, [each.node for each in self.outputs], given)
         self.arguments: list[Node] = []
         self.written: list[Node] = []  # those of them
         self.steps: list[list[Step]] = []  # by kernel
-        self._sources, self._news = [Source()], []
+        self._sources = [Source()]
+        self._news: list[New] = []
         self._places: dict[Node, Place] = {}
         self._arenas: dict[device, tuple[int, Arena]] = {}
         self._held: list[Any] = []
         self._place_arguments()
         for node, spec in self.outputs:
             new = New(
-                backend_of(spec.device).memory(spec.device), spec.span, spec.dtype, make(spec, None)
-            )  # type: ignore[attr-defined]
+                native_backend(spec.device).memory(spec.device),
+                spec.span,
+                spec.dtype,
+                make(spec, None),
+            )
             self._places[self.homes[node]] = Place(self._allocate(new), 0)
         self._schedule()
 

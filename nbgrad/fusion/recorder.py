@@ -150,7 +150,7 @@ class Recorder:
         for slot in sorted(loop.body.used):
             operand = operands[slot]
             if operand.kind == TENSOR:
-                array = result if operand.argument == RESULT else arguments[operand.argument]
+                array: Any = result if operand.argument == RESULT else arguments[operand.argument]
                 if (buffer := self._buffer_of(array, gate.call.device)) is None:
                     return gate.run(*arguments)
                 buffers[slot] = buffer

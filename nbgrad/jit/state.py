@@ -54,7 +54,8 @@ class _Namespace:
 
     def __init__(self, table: Mapping[Any, Any], expression: str, owner: Any, label: str) -> None:
         self.table, self.expression, self.owner, self.label = table, expression, owner, label
-        self.keys, self.read = frozenset(table), set()
+        self.keys = frozenset(table)
+        self.read: set[str] = set()
 
 
 class State:
@@ -70,7 +71,7 @@ class State:
         self._distinct: list[str] = []
         self._namespaces: list[_Namespace] = []
         self._functions: list[tuple[types.FunctionType, str]] = []
-        self._observations: list[tuple[Callable[[], bool], str]] = []
+        self._observations: list[tuple[str, Callable[[], Any], Any]] = []
         self._queue: collections.deque[tuple[Any, str, str]] = collections.deque()
         self._is_draining = False
 
@@ -96,8 +97,7 @@ class State:
                 self._is_draining = False
 
     def read_item(self, table: Mapping[Any, Any], expression: str, key: Any, label: str) -> None:
-        value, name = table.get(key, _ABSENT), self.script.name
-        self._observe(lambda: _is_still(table.get(key, _ABSENT), value), label)
+        value, name = self._observe(label, table.get, key, _ABSENT), self.script.name
         if value is _ABSENT:
             self.require(f"{name(key)} not in {expression}")
         else:
@@ -128,7 +128,8 @@ class State:
                 for key in namespace.keys ^ namespace.table.keys():
                     if key != "_leaf_node":
                         return f"{namespace.label}.{key}"
-        return next((label for is_intact, label in self._observations if not is_intact()), None)
+        found = (label for label, read, old in self._observations if not _is_still(read(), old))
+        return next(found, None)
 
     def guard(self) -> list[str]:
         """The lines that return MISS unless all is as it was."""
@@ -158,8 +159,11 @@ class State:
 
     # Objects.
 
-    def _observe(self, is_intact: Callable[[], bool], label: str) -> None:
-        self._observations.append((is_intact, label))
+    def _observe(self, label: str, read: Callable[..., Any], *arguments: Any) -> Any:
+        """Read something, and note how to read it again."""
+        value = read(*arguments)
+        self._observations.append((label, functools.partial(read, *arguments), value))
+        return value
 
     def _let(self, value: Any, expression: str) -> str:
         variable = expression if expression in self.values else self.script.variable()
@@ -249,9 +253,8 @@ class State:
             self.listener.interrupt(f"{label} is a large or unusual NumPy array: make it a tensor")
             return
         self.listener.meet_array(array)
-        before = array.copy()
-        self._observe(lambda: is_same(array, before), label)
-        self._require_same(variable, before)
+        self._observe(label, array.tobytes)
+        self._require_same(variable, array.copy())
 
     def _unpack(self, items: list[Any], expression: str) -> list[str]:
         variables = [self.script.variable() for _ in items]
@@ -266,10 +269,7 @@ class State:
         name, is_mapping = self.script.name, issubclass(base, dict)
         views = [base.keys, base.values] if is_mapping else [base.__iter__]
         for view in views:
-            items = list(view(value))
-            self._observe(
-                lambda view=view, items=items: _are_still(list(view(value)), items), label
-            )  # type: ignore[misc]
+            items = self._observe(label, _items, view, value)
             is_plain = type(value) is base and view is views[0]
             expression = variable if is_plain else f"{name(view)}({variable})"
             if is_mapping and view is views[0] and all(type(key) is str for key in items):
@@ -306,10 +306,7 @@ class State:
                 if isinstance(slot, types.MemberDescriptorType) and not module_of(base).startswith(
                     "nbgrad"
                 ):
-                    held = _in_slot(slot, value)
-                    self._observe(
-                        lambda s=slot, h=held: _is_still(_in_slot(s, value), h), f"{label}.{key}"
-                    )  # type: ignore[misc]
+                    held = self._observe(f"{label}.{key}", _in_slot, slot, value)
                     self.reach(
                         held,
                         self.script.call(_in_slot, self.script.name(slot), variable),
@@ -348,8 +345,7 @@ class State:
             elif type(name) is tuple and name[0] in code.co_freevars:
                 index = code.co_freevars.index(name[0])
                 cell, expression = function.__closure__[index], f"{variable}.__closure__[{index}]"
-                held = _in_cell(cell)
-                self._observe(lambda c=cell, h=held: _is_still(_in_cell(c), h), name[0])  # type: ignore[misc]
+                held = self._observe(name[0], _in_cell, cell)
                 if held is _ABSENT:
                     self.reach(held, self.script.call(_in_cell, expression), name[0])
                 else:
@@ -385,7 +381,17 @@ _CONTAINERS = (collections.OrderedDict, dict, *_SEQUENCES, set, frozenset)
 _NEVER_READ = {"_leaf_node", "__dict__", "__weakref__", "_abc_impl"}
 
 
+class _Items(list[Any]):
+    """A copy of a container's items."""
+
+
+def _items(view: Any, container: Any) -> _Items:
+    return _Items(view(container))
+
+
 def _is_still(value: Any, before: Any) -> bool:
+    if type(before) is _Items:
+        return _are_still(value, before)
     return value is before or (is_atom(before) and is_same(value, before))
 
 

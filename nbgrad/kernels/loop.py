@@ -83,8 +83,11 @@ class Body:
         """All the folds as one."""
         if len(self.folds) < 2:
             return self.folds[0] if self.folds else None
-        fields = (sum((fold[i] for fold in self.folds), ()) for i in range(3))  # type: ignore[arg-type]
-        return Fold(*fields, regroupable=True)  # type: ignore[misc]
+        terms, identity, combined = (
+            tuple(expr for group in groups for expr in group)
+            for groups in zip(*(fold[:3] for fold in self.folds))
+        )
+        return Fold(terms, identity, combined, regroupable=True)
 
     def roots(self) -> list[Expr]:
         groups = *self.stores, *self.beside, *(group for fold in self.folds for group in fold[:3])
@@ -95,10 +98,10 @@ class Body:
         stores, beside = (
             tuple(Store(next(new), next(new)) for _ in each) for each in (self.stores, self.beside)
         )
-        folds = [
-            Fold(*(tuple(next(new) for _ in group) for group in fold[:3]), fold.regroupable)  # type: ignore[call-arg, arg-type]
-            for fold in self.folds
-        ]
+        folds = []
+        for fold in self.folds:
+            terms, identity, combined = (tuple(next(new) for _ in group) for group in fold[:3])
+            folds.append(Fold(terms, identity, combined, fold.regroupable))
         return Body(stores, tuple(folds), beside)
 
     @functools.cached_property

@@ -39,7 +39,7 @@ class CpuBackend(NativeBackend):
 
     def storage_at(self, address: int, length: int, dtype: DType, where: device) -> Any:
         block = (ctypes.c_char * (length * dtype.itemsize)).from_address(address)
-        return np.frombuffer(block, dtype.numpy)
+        return np.frombuffer(memoryview(block), dtype.numpy)
 
     def stages(self, loop: Loop, argument_count: int, where: device) -> list[Stage]:
         return schedule(loop, argument_count)
