@@ -129,3 +129,13 @@ def isolated_settings(device):
     nbgrad.set_default_dtype(nbgrad.float32)
     nbgrad.set_default_device(None)
     assert nbgrad.is_grad_enabled()
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that gains the tracer of each call that is traced."""
+    from nbgrad.jit.tracer import Tracer
+
+    seen, run = [], Tracer.run
+    monkeypatch.setattr(Tracer, "run", lambda self, *args: seen.append(self) or run(self, *args))
+    return seen

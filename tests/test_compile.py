@@ -22,15 +22,6 @@ import nbgrad
 import nbgrad.nn.functional as F
 from nbgrad import func, nn
 from nbgrad.fusion import progress
-from nbgrad.jit.tracer import Tracer
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """A list that gains the tracer of each call that is traced."""
-    seen, run = [], Tracer.run
-    monkeypatch.setattr(Tracer, "run", lambda self, *args: seen.append(self) or run(self, *args))
-    return seen
 
 
 def strict(function):

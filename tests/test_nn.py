@@ -281,3 +281,59 @@ def test_mse_loss():
         assert F.mse_loss(x, y, size_average=False).item() == 10
     with pytest.warns(UserWarning, match="target size"):
         F.mse_loss(x, y[:, None])
+
+
+def value_and_gradients(lib, function, *arrays):
+    leaves = [tensor(each, lib, requires_grad=True) for each in arrays]
+    out = function(lib, *leaves)
+    weights = np.cos(np.arange(out.numel())).reshape(out.shape)
+    return [values(each) for each in (out, *lib.autograd.grad(out, leaves, tensor(weights, lib)))]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda lib, x: lib.nn.functional.layer_norm(x, (5,)), [(3, 5)]),
+        (
+            lambda lib, x, w, b: lib.nn.functional.layer_norm(x, (4, 5), w, b, eps=0.1),
+            [(3, 4, 5), (4, 5), (4, 5)],
+        ),
+        (lambda lib, w: lib.nn.functional.embedding(lib.tensor([[0, 2], [2, 3]]), w), [(4, 3)]),
+        (lambda lib, w: lib.nn.functional.embedding(lib.tensor([0, 2, 3]), w, -2), [(4, 3)]),
+        (
+            lambda lib, w: lib.nn.functional.embedding(
+                lib.tensor([0, 2, 2]), w, scale_grad_by_freq=True
+            ),
+            [(4, 3)],
+        ),
+    ],
+)
+def test_layer_norm_and_embedding_match_torch(function, shapes, torch):
+    arrays = [np.random.default_rng(seed).normal(size=shape) for seed, shape in enumerate(shapes)]
+    ours, theirs = (value_and_gradients(lib, function, *arrays) for lib in (nbgrad, torch))
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_allclose(actual, expected, rtol=1e-10, atol=1e-12)
+
+
+def test_embedding_from_pretrained():
+    layer = nn.Embedding.from_pretrained(nbgrad.ones(3, 2))
+    assert (layer(nbgrad.tensor(1)).tolist(), layer.weight.requires_grad) == ([1, 1], False)
+
+
+def test_dropout_keeps_the_mean_and_its_gradient_has_the_same_mask():
+    nbgrad.manual_seed(0)
+    x = nbgrad.ones(20_000, requires_grad=True)
+    out = F.dropout(x, 0.75)
+    out.sum().backward()
+    assert set(out.tolist()) == {0, 4} and abs(out.mean().item() - 1) < 0.05
+    assert x.grad.tolist() == out.tolist()
+    assert nn.Dropout(0.75).eval()(x).tolist() == x.tolist()
+
+
+@pytest.mark.parametrize(("order", "norm"), [(2, 13), (1, 19), (math.inf, 12)])
+def test_clipping_scales_all_gradients_by_their_joint_norm(order, norm):
+    a, b = nn.Parameter(tensor([0.0, 0.0])), nn.Parameter(tensor(0.0))
+    a.grad, b.grad = tensor([3.0, -4.0]), tensor(12.0)
+    assert nn.utils.clip_grad_norm_([a, b], 100, order).item() == norm and b.grad.item() == 12
+    nn.utils.clip_grad_norm_([a, b], 1, order)
+    assert_allclose([*a.grad.tolist(), b.grad.item()], np.array([3, -4, 12]) / norm, rtol=1e-6)

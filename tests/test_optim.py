@@ -195,3 +195,10 @@ def test_copies_are_independent(duplicate):
     optimizer = train(optim.Adam([leaf()]))
     twin = train(duplicate(optimizer))
     assert (state_of(optimizer)["step"].item(), state_of(twin)["step"].item()) == (1, 2)
+
+
+def test_a_numpy_bool_as_a_setting():
+    w = nbgrad.zeros(1, requires_grad=True)
+    w.grad = nbgrad.ones(1)
+    nbgrad.optim.SGD([w], lr=1.0, maximize=np.True_).step()
+    assert w.item() == 1

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from nbgrad.fusion.inlining import Unit
-from nbgrad.fusion.nodes import Kind, Node, can_overwrite, footprint
+from nbgrad.fusion.nodes import Kind, Node, ancestors, can_overwrite, footprint
 from nbgrad.kernels.loop import Operand
 
 MOST_COST, MOST_LOADS, MOST_FOLDS = 512, 96, 6
@@ -100,7 +100,8 @@ def _can_join(a: Group, b: Group) -> bool:
 
 
 class _Grouper:
-    def __init__(self) -> None:
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self.checked = set(ancestors([unit.node for unit in units if unit.node.kind is Kind.CHECK]))
         self.makers: dict[Node, Group] = {}
         self.readers: dict[Node, list[tuple[Node, Operand]]] = defaultdict(list)
 
@@ -115,12 +116,19 @@ class _Grouper:
         self.makers[node] = group
         for relative in self._relatives(unit):
             other = self.makers[relative]
-            if other is not group and _can_join(other, group):
+            if other is not group and self._spares_checks(other, group) and _can_join(other, group):
                 other.absorb(group)
                 self.makers.update((each.node, other) for each in group.units)
                 group = other
         for source, operand in unit.loads:
             self.readers[source].append((node, operand))
+
+    def _spares_checks(self, a: Group, b: Group) -> bool:
+        """What a check needs must not drag an update ahead of it."""
+        nodes = [unit.node for unit in a.units + b.units] if self.checked else []
+        return self.checked.isdisjoint(nodes) or all(
+            n.base is None or n in self.checked for n in nodes
+        )
 
     def _relatives(self, unit: Unit) -> Iterator[Node]:
         """What it reads, newest first, and then what reads the same as its largest operands."""
@@ -135,7 +143,7 @@ class _Grouper:
 
 def grouped(units: Sequence[Unit]) -> list[Group]:
     """In an order that can run. Checks come as early as they can, before anything is changed."""
-    grouper = _Grouper()
+    grouper = _Grouper(units)
     for unit in units:
         grouper.place(unit)
     order, seen = [], set()

@@ -7,7 +7,7 @@ other tensor code, or run as it is when it has to be differentiated again.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.backends.base import Extent, Launch
@@ -15,7 +15,7 @@ from nbgrad.core.spec import ZERO, Spec
 from nbgrad.fusion import nodes as values
 from nbgrad.fusion.keeping import Keeping, flat_spec
 from nbgrad.fusion.program import start_of
-from nbgrad.fusion.recorder import PLAIN_FLAGS, Input, Recorder, Unrecordable
+from nbgrad.fusion.recorder import PLAIN_FLAGS, Unrecordable
 from nbgrad.fusion.values import Buffer
 from nbgrad.graph.base import AnyTensor, aliases_of, make, tick
 from nbgrad.graph.engine import BackwardPass, Slots
@@ -43,25 +43,56 @@ class _Saved(NamedTuple):
     history: int | None  # the place of its node
 
 
+def in_layers(outputs: Sequence[Node], apart: Container[Node], start: int) -> list[list[Node]]:
+    """The outputs' nodes in groups, each of which one node can stand for, parents first.
+
+    An output that follows from another is in a later group, so that a gradient or a hook can stop
+    between them. Those of one depth are together if they share work, and not if they are ``apart``.
+    """
+    depths: dict[Node, int] = {}
+    groups: list[tuple[int, list[Node], set[Node]]] = []
+    for output in sorted(outputs, key=lambda node: node.sequence):
+        below = _under([output], depths, start)
+        depth = depths[output] = 1 + max((depths.get(node, 0) for node in below), default=0)
+        own = {node for node in below if node.sequence > start and node not in depths}
+        group: Any = depth, [output], set() if output in apart else own
+        for other in [each for each in groups if each[0] == depth and each[2] & group[2]]:
+            groups.remove(other)
+            group = depth, other[1] + group[1], other[2] | group[2]
+        groups.append(group)
+    return [members for _, members, _ in sorted(groups, key=lambda group: group[0])]
+
+
+def _under(roots: Sequence[Node], ends: Container[Node], start: int) -> list[Node]:
+    found, seen = list(roots), set(roots)
+    for node in found:
+        if node in roots or (node.sequence > start and node not in ends):
+            found += [parent for parent in dict.fromkeys(node.parents) if parent not in seen]
+            seen.update(node.parents)
+    return found
+
+
 class Graph:
-    """The nodes under some tensors, with the inputs' first, and without their tensors."""
+    """The nodes under some tensors, without their tensors.
+
+    It ends at the nodes in ``known``, which have a variable and a spec, and which come first.
+    """
 
     def __init__(
-        self, recorder: Recorder, outputs: Sequence[Tensor], buffer_of: Callable[[Any], Buffer]
+        self,
+        outputs: Sequence[Tensor],
+        known: Mapping[Any, tuple[str, Spec]],
+        start: int,
+        buffer_of: Callable[[Any], Buffer],
     ) -> None:
         self._buffer_of = buffer_of
-        found: list[Any] = list(dict.fromkeys(tensor._node for tensor in outputs))
-        seen = set(found)
-        for node in found:
-            for parent in node.parents if node.sequence > recorder.start else ():
-                found += [] if parent in seen else [parent]
-                seen.add(parent)
-        found.sort(key=lambda node: node.sequence)
-        owners = {each.node: each for each in recorder.inputs.values()}
-        old = [node for node in found if node.sequence <= recorder.start]
-        if not owners.keys() >= set(old):
+        roots: Any = [tensor._node for tensor in outputs]
+        found = _under(roots, known, start)
+        found.sort(key=lambda node: (node not in known, node.sequence))
+        if any(node.sequence <= start and node not in known for node in found):
             raise Unrecordable("its result depends on a tensor that a replay could not find")
-        self.inputs: list[Input] = [owners[node] for node in old]
+        old = [node for node in found if node in known]
+        self.inputs = [known[node] for node in old]
         self.saved: dict[Buffer, tuple[int, int]] = {}
         self._places: dict[Any, int] = {node: place for place, node in enumerate(found)}
         self.outputs = [(tensor._spec.untracked, self._places[tensor._node]) for tensor in outputs]
@@ -129,7 +160,7 @@ class History:
 
     def __init__(self, graph: Graph, keeping: Keeping, name: str, fuse: Callable[..., Any]) -> None:
         self.name, self.outputs = f"{name}Backward0", graph.outputs
-        self.edges = [Edge(index, each.spec.form) for index, each in enumerate(graph.inputs)]
+        self.edges = [Edge(index, spec.form) for index, (_, spec) in enumerate(graph.inputs)]
         self._nodes = graph.nodes
         self._kept = [(each.value.order, each.start) for each in keeping.kept]
         self._recomputed = [

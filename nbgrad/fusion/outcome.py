@@ -4,9 +4,10 @@ repeat its effects on tensors."""
 from __future__ import annotations
 
 import dataclasses
+import enum
 import types
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype
 from nbgrad.core.layout import Size
 from nbgrad.core.spec import DUAL, GRAD, ZERO, Spec
-from nbgrad.fusion.history import Graph, History, shifted
+from nbgrad.fusion.history import Graph, History, in_layers, shifted
 from nbgrad.fusion.keeping import Keeping, Kept, flat_spec
 from nbgrad.fusion.nodes import Node
 from nbgrad.fusion.program import Output, Program, start_of
@@ -70,13 +71,13 @@ class Outcome:
         self.outputs: list[Output] = []
         self.results: list[str] = []
         self._holders: dict[Buffer, str] = {}
+        self._kept_outputs: dict[tuple[Node, Spec], str] = {}
         self._tensors: dict[int, tuple[Tensor, str]] = {}
         self._objects: list[str] = []  # lines that make the containers
         self._described: dict[int, str] = {}
         self.returned = self._describe(result)
         self._effects = [line for each in recorder.inputs.values() for line in self._changes(each)]
         self._early: list[str] = []
-        self._late: list[str] = []
         self._make_tensors(name, keeps_inputs)
         self._tensors.clear()
         self.program = Program(self.outputs, recorder.effects())
@@ -92,7 +93,7 @@ class Outcome:
             return self._tensor(value)
         if (known := self._variable_of(value)) is not None:
             return known
-        if isinstance(value, IMMUTABLE):
+        if isinstance(value, (*IMMUTABLE, enum.Enum)):
             return self.script.name(value)
         if depth > 100:
             raise Unrecordable("its result contains itself, or is nested too deeply")
@@ -179,26 +180,33 @@ class Outcome:
     def _make_tensors(self, name: str, keeps_inputs: bool) -> None:
         script = self.script
         sharing = Counter(id(t._storage) for t, _ in self._tensors.values() if t._node is not None)
-        derived = set()
+        derived: dict[str, str] = {}  # views that get their history from their base, as eagerly
         for tensor, variable in list(self._tensors.values()):
             base = None if tensor._node is None else base_of(tensor)
             if base is not None and (
                 id(base) in self.recorder.inputs or sharing[id(base._storage)] > 1
             ):
-                derived.add(variable)
-                region = Region.between(base, tensor)
-                self._late.append(f"{variable} = {script.call(region.of, self._tensor(base))}")
+                derived[variable] = script.call(Region.between(base, tensor).of, self._tensor(base))
         made = [each for each in self._tensors.values() if each[1] not in derived]
         for tensor, variable in sorted(made, key=lambda each: each[0]._node is None):
             self._early.append(f"{variable} = {self._plain(tensor)}")
         for given in self.recorder.inputs.values():
             if version_of(given.tensor) != given.version:
                 self._early.append(script.call(note_write, given.name))
-        tracked = [each for each in made if each[0]._node is not None]
-        if any(type(tensor._node) is AccumulateGrad for tensor, _ in tracked):
+        tracked = {t._node: (t, variable) for t, variable in self._tensors.values() if t._node}
+        if any(type(node) is AccumulateGrad for node in tracked):
             raise Unrecordable("it gives a new leaf that requires grad")
-        if tracked:
-            self._add_history(tracked, name, keeps_inputs)
+        known = {each.node: (each.name, each.spec) for each in self.recorder.inputs.values()}
+        views = {node for node, (_, variable) in tracked.items() if variable in derived}
+        visible = {*self._holders, *self.anchors}
+        for nodes in in_layers(list(tracked), views, self.recorder.start):
+            tensors, variables = zip(*(tracked[node] for node in nodes))
+            if nodes[0] in views:
+                self._early.append(f"{variables[0]} = {derived[variables[0]]}")
+            else:
+                graph = Graph(tensors, known, self.recorder.start, self._buffer_of)
+                self._attach(variables, graph, Keeping(graph.saved, visible, keeps_inputs), name)
+            known.update((node, (tracked[node][1], tracked[node][0]._spec)) for node in nodes)
 
     def _plain(self, tensor: Tensor) -> str:
         script, spec = self.script, tensor._spec.untracked
@@ -218,20 +226,17 @@ class Outcome:
         shift = str(start_of(tensor) - start)
         return script.call(_viewed if is_view else shifted, holder, script.name(spec), shift)
 
-    def _add_history(
-        self, tracked: list[tuple[Tensor, str]], name: str, keeps_inputs: bool
-    ) -> None:
-        visible = {*self._holders, *self.anchors}
-        graph = Graph(self.recorder, [tensor for tensor, _ in tracked], self._buffer_of)
-        choice = Keeping(graph.saved, visible, keeps_inputs)
+    def _attach(self, outputs: Sequence[str], graph: Graph, choice: Keeping, name: str) -> None:
         history = History(graph, choice, name, self.fuse)
-        kept = [self._kept(each) for each in choice.kept]
-        groups = [variable for _, variable in tracked], [each.name for each in graph.inputs], kept
-        self._early.append(self.script.call(history.attach, *map(listed, groups)))
+        inputs, kept = [each for each, _ in graph.inputs], [*map(self._kept, choice.kept)]
+        self._early.append(self.script.call(history.attach, *map(listed, (outputs, inputs, kept))))
 
     def _kept(self, kept: Kept) -> str:
         if kept.buffer is None:
-            return self._output(kept.source, kept.spec)
+            key = kept.source, kept.spec
+            if key not in self._kept_outputs:
+                self._kept_outputs[key] = self._output(*key)
+            return self._kept_outputs[key]
         holder, start = self._holder(kept.buffer)
         shift = str(kept.start - start)
         return self.script.call(shifted, holder, self.script.name(kept.spec), shift)
@@ -241,25 +246,24 @@ class Outcome:
     def write(self, on_failure: Callable[..., Any], failed: str) -> None:
         """Add the replay to the script. It returns ``failed`` if ``on_failure`` gives False."""
         script = self.script
-        for draw in self.recorder.draws:
-            draw(script)
+        undoing = [f"{undo(script)}; " for undo in self.recorder.draws][::-1]
         arguments = [node.origin(script) for node in self.program.arguments]
         results = script.let(script.call(self.program.launch(on_failure), *arguments))
-        script.lines.append(f"if {results} is False: return {failed}")
+        script.lines.append(f"if {results} is False: {''.join(undoing)}return {failed}")
         script.lines += self._after(results)
 
     def _after(self, results: str) -> list[str]:
         lines = [f"{', '.join(self.results)} = {results}"] if self.results else []
-        lines += [*self._early, *self._late, *self._effects, *self._objects]
+        lines += [*self._early, *self._effects, *self._objects]
         return [*lines, f"return {self.returned}"]
 
     def run_once(self, variables: dict[str, Any]) -> Any:
         """Finish the traced call itself, with the arguments and random numbers that it had."""
-        results = self.program.run(self.program.first_arguments())
+        results = self.program.launch(self.program.refuse)(*self.program.first_arguments())
         return self.script.function(["results"], self._after("results"), variables)(results)
 
     @property
     def is_just_the_program(self) -> bool:
         """Whether the result is the program's one output, with nothing else to do."""
-        lines = [*self._early, *self._late, *self._effects, *self._objects, *self.recorder.draws]
+        lines = [*self._early, *self._effects, *self._objects, *self.recorder.draws]
         return len(self.results) == 1 and lines == [f"{self.returned} = {self.results[0]}"]

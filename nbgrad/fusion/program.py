@@ -100,11 +100,10 @@ class Program:
             steps, self._sources, self._news, len(self.arguments), on_failure, self._held
         )
 
-    def run(self, arguments: Sequence[Any]) -> Any:
-        def fail(*arguments: Any) -> None:
-            raise RuntimeError("a tensor was changed by another thread while a function was traced")
-
-        return self.launch(fail)(*arguments)
+    @staticmethod
+    def refuse(*arguments: Any) -> None:
+        """For a first run, whose checks have passed already."""
+        raise RuntimeError("a tensor was changed by another thread while a function was traced")
 
     def listed(self, results: Any) -> Sequence[Any]:
         return [results] if len(self.outputs) == 1 else results or ()

@@ -78,8 +78,11 @@ class Recorder:
     def differentiate(self, nodes: Sequence[Any], targets: Any) -> None:
         """A backward pass is about to visit these nodes."""
 
-    def setting(self, group: dict[str, Any], name: str) -> Any:
-        """A float of an optimizer, in a form that may change without another trace."""
+    def setting(self, group: dict[str, Any], name: str, is_switch: bool) -> Any:
+        """An optimizer's float, or pair of them, in a form that may change without another trace.
+
+        If it ``is_switch``, zero would have meant another rule.
+        """
         return group[name]
 
     def settle(self) -> None:
@@ -105,13 +108,15 @@ class Recorder:
         node.origin = origin
         return make(spec_of((), (), dtype, HOST), Buffer(node, dtype))
 
-    def draw(self, numbers: Sequence[int], function: Callable[..., Any], *arguments: Any) -> Any:
-        """Stand-ins for what a function just gave, which each replay calls again."""
+    def draw(self, numbers: Sequence[int], take: Any, put_back: Any, *arguments: Any) -> Any:
+        """Stand-ins for what ``take`` gave. A replay calls it again, and undoes that on failure."""
 
         def call(script: Script) -> str:
-            return script.once(call, f"{script.name(function)}(*{script.name(arguments)})")
+            return script.once(call, f"{script.name(take)}(*{script.name(arguments)})")
 
-        self.draws.append(call)
+        self.draws.append(
+            lambda script: script.call(put_back, call(script), f"*{script.name(arguments)}")
+        )
         return [
             self.variable(number, lambda script, i=i: f"{call(script)}[{i}]")  # type: ignore[misc]
             for i, number in enumerate(numbers)

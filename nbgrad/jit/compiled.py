@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -39,10 +40,13 @@ class _Cache:
             self.pause -= 1
             return self.function(*args, **kwargs)
         tracer = Tracer(self.fullgraph)
-        result = tracer.run(self.function, args, kwargs)
+        try:
+            result = tracer.run(self.function, args, kwargs)
+        finally:
+            tracer.release()
         if tracer.replay is not None:
             self.replays = (tracer.replay, *self.replays[: MOST_TRACES - 1])
-        if not tracer.is_passing:
+        if not tracer.is_passing or tracer.fills_cache:
             is_patient = self.strikes < 1 and tracer.replay is not None
             self.strikes += 1 / (PATIENCE_WITH_MISSES if is_patient else PATIENCE)
             if self.strikes >= 1:
@@ -51,6 +55,8 @@ class _Cache:
 
 
 def _compiled(function: Callable[..., Any], fullgraph: bool) -> Callable[..., Any]:
+    if isinstance(function, types.MethodType):  # so that a deep copy of its object gets its own
+        return types.MethodType(_compiled(function.__func__, fullgraph), function.__self__)
     cache = _Cache(function, fullgraph)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -62,9 +68,7 @@ def _compiled(function: Callable[..., Any], fullgraph: bool) -> Callable[..., An
         cache.strikes = 0
         return result
 
-    functools.update_wrapper(call, function, updated=())
-    call._uncompiled = function  # type: ignore[attr-defined]
-    return call
+    return functools.update_wrapper(call, function, updated=())
 
 
 class CompiledModule(Module):
@@ -89,14 +93,6 @@ class CompiledModule(Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledModule, (self._orig_mod, self._fullgraph)
-
-
-def uncompiled(model: Any) -> Any:
-    return (
-        model._orig_mod
-        if isinstance(model, CompiledModule)
-        else getattr(model, "_uncompiled", model)
-    )
 
 
 def compile(

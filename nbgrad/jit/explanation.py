@@ -14,7 +14,6 @@ from nbgrad.fusion.kernels import Kernel
 from nbgrad.fusion.nodes import Kind, Node, footprint
 from nbgrad.fusion.program import Program
 from nbgrad.graph.capture import interrupt
-from nbgrad.jit.compiled import uncompiled
 from nbgrad.jit.tracer import Tracer, spared
 from nbgrad.kernels.loop import TENSOR
 from nbgrad.kernels.text import source_of
@@ -128,7 +127,7 @@ def explain(model: Any) -> Callable[..., Explanation]:
     def report(*args: Any, **kwargs: Any) -> Explanation:
         interrupt("it calls explain()")
         tracer = Tracer(fullgraph=False, locates=True)
-        result = tracer.run(uncompiled(model), args, kwargs)
+        result = tracer.run(model, args, kwargs)
         program, reports = tracer.program, []
         if program is None:
             return Explanation((), tracer.reason, 0, result)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import types
 from typing import Any
@@ -14,7 +13,18 @@ from nbgrad.fusion.outcome import IMMUTABLE
 _TRUSTED = {
     *("nbgrad", "numpy", "builtins", "math", "cmath", "operator", "_operator", "itertools"),
     *("functools", "_functools", "collections", "_collections", "contextlib", "typing", "_typing"),
-    *("abc", "_abc", "enum", "numbers", "fractions", "types", "bisect", "_bisect", "__future__"),
+    *(
+        "abc",
+        "_abc",
+        "enum",
+        "numbers",
+        "fractions",
+        "types",
+        "bisect",
+        "_bisect",
+        "dataclasses",
+        "__future__",
+    ),
 }
 _UNTRUSTED = ("nbgrad.examples", "nbgrad.serialization", "numpy.random", "numpy.testing")
 _WITH_EFFECTS = {
@@ -25,15 +35,10 @@ _WITH_EFFECTS = {
 }
 # These read attributes whose names the code does not show.
 REFLECTIVE = {
-    "getattr",
-    "hasattr",
-    "setattr",
-    "delattr",
-    "vars",
-    "dir",
-    "attrgetter",
-    "methodcaller",
+    *("getattr", "hasattr", "setattr", "delattr", "vars", "dir", "attrgetter", "methodcaller"),
+    *("__dict__", "__getattribute__", "repr", "format", "format_map"),
 }
+REFLECTIVE_OF_DATACLASSES = ("replace", "asdict", "astuple")
 
 _NATIVE_METHODS = (
     types.MethodDescriptorType,
@@ -76,8 +81,7 @@ def is_atom(value: Any) -> bool:
         return all(map(is_atom, value))
     if type(value) is slice:
         return is_atom((value.start, value.stop, value.step))
-    is_exact = type(value) in IMMUTABLE or isinstance(value, (np.dtype, np.number, np.bool_))
-    return is_exact or isinstance(value, enum.Enum)
+    return type(value) in IMMUTABLE or isinstance(value, (np.dtype, np.number, np.bool_))
 
 
 def is_same(value: Any, atom: Any) -> bool:

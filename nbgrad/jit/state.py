@@ -9,6 +9,7 @@ differs it would do the same again. Tensors may be swapped for others of the sam
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import operator
 import types
@@ -20,27 +21,13 @@ import numpy as np
 
 from nbgrad._tensor import Tensor
 from nbgrad.fusion.script import Script, listed
-from nbgrad.jit import purity
+from nbgrad.jit import kinds, purity
 from nbgrad.jit.purity import is_atom, is_same, is_trusted, module_of
-from nbgrad.nn.module import Module
 
 MOST_OBJECTS = 50_000
 LARGEST_ARRAY = 1 << 16  # bytes: a NumPy array is compared on every call
+CACHE = "what a cache holds"
 MISS, _ABSENT = object(), object()
-
-_SEQUENCES = (tuple, list, collections.deque)
-_LAYERS = (
-    "nbgrad.nn",
-    "nbgrad.optim",
-    "nbgrad.graph.hooks",
-)  # whose objects have state that counts
-_WRAPPERS = (
-    "nbgrad.func",
-    "nbgrad.autograd",
-    "contextlib",
-    "functools",
-)  # their closures hold users'
-_INERT = ("nbgrad", "typing", "abc", "enum", "numbers", "__future__")
 
 
 class Listener(Protocol):
@@ -56,6 +43,9 @@ class _Namespace:
         self.table, self.expression, self.owner, self.label = table, expression, owner, label
         self.keys = frozenset(table)
         self.read: set[str] = set()
+        self.is_trusted = (isinstance(owner, type) and is_trusted(module_of(owner))) or (
+            isinstance(owner, types.ModuleType) and is_trusted(owner.__name__)
+        )
 
 
 class State:
@@ -64,11 +54,14 @@ class State:
         self.lines: list[str] = []
         self.values: dict[str, Any] = {}  # by variable
         self.names: set[Hashable] = set()
+        self.called: set[str] = set()
         self.codes: set[types.CodeType] = set()  # of the users' functions that were reached
         self.is_reflective = False
         self.floats: dict[tuple[int, Hashable], tuple[str, int]] = {}  # in dicts: variable and line
+        self.aliased: set[int] = set()  # the ids of what was reached in more than one way
         self._variables: dict[int, str] = {}
         self._distinct: list[str] = []
+        self._records: set[int] = set()  # `SimpleNamespace` and its instances
         self._namespaces: list[_Namespace] = []
         self._functions: list[tuple[types.FunctionType, str]] = []
         self._observations: list[tuple[str, Callable[[], Any], Any]] = []
@@ -112,6 +105,13 @@ class State:
             for function, variable in list(self._functions):
                 self._open_function(function, variable, [name])
 
+    def call(self, name: str) -> None:
+        """`mention` for an attribute that is only called, and so is not a counter or an array."""
+        if name not in self.names and name not in self.called:
+            self.called.add(name)
+            for namespace in list(self._namespaces):
+                self._look_up(namespace, ())
+
     def reflect(self) -> None:
         """From now on, any attribute may be read."""
         if not self.is_reflective:
@@ -122,9 +122,7 @@ class State:
     def changed(self) -> str | None:
         """Something that differs from when it was first seen."""
         for namespace in self._namespaces:
-            if not isinstance(namespace.owner, types.ModuleType) or not is_trusted(
-                namespace.owner.__name__
-            ):
+            if not namespace.is_trusted:
                 for key in namespace.keys ^ namespace.table.keys():
                     if key != "_leaf_node":
                         return f"{namespace.label}.{key}"
@@ -134,18 +132,22 @@ class State:
     def guard(self) -> list[str]:
         """The lines that return MISS unless all is as it was."""
         name = self.script.name
-        attributes = {each for each in self.names if type(each) is str}
+        attributes = {each for each in self.names if type(each) is str} | self.called
         for namespace in self._namespaces:
             owner = namespace.owner
-            if isinstance(owner, types.ModuleType) and is_trusted(owner.__name__):
+            if isinstance(owner, Tensor) and "getattr" not in self.names:
                 continue
-            if isinstance(owner, Tensor) and not self.names & purity.REFLECTIVE:
-                continue
-            if self.is_reflective:
+            if namespace.is_trusted:
+                if missing := kinds.own_names(owner) - namespace.keys:
+                    self.require(f"{name(missing.isdisjoint)}({namespace.expression})")
+            elif self.is_reflective or self._may_be_compared(owner):
                 self.require(f"{namespace.expression}.keys() == {name(namespace.keys)}")
-            elif absent := (attributes | _own_names(owner)) - namespace.keys:
+            elif absent := (attributes | kinds.own_names(owner)) - namespace.keys:
                 self.require(f"{name(absent.isdisjoint)}({namespace.expression})")
-        if len(self._distinct) == 2:
+        if id(id) in self._variables:  # the code may depend on which objects they are
+            identities = [id(self.values[each]) for each in self._distinct]
+            self.require(f"[*map(id, {listed(self._distinct)})] == {name(identities)}")
+        elif len(self._distinct) == 2:
             self.require(" is not ".join(self._distinct))
         elif len(self._distinct) > 2:
             self.require(f"len({{*map(id, {listed(self._distinct)})}}) == {len(self._distinct)}")
@@ -190,16 +192,27 @@ class State:
             self._require_same(self._let(value, expression), value)
         elif id(value) in self._variables:
             self.require(f"{expression} is {self._variables[id(value)]}")
+            self.aliased.add(id(value))
         elif len(self.values) > MOST_OBJECTS:
             self.listener.interrupt(f"it can reach more than {MOST_OBJECTS} Python objects")
-        elif _is_fixed(value):
-            self.require(f"{expression} is {name(value)}")
+        elif kinds.is_fixed(value):
+            if expression != name(value):
+                self.require(f"{expression} is {name(value)}")
             self._variables[id(value)] = name(value)
             self._take_fixed(value, label)
         else:
             variable = self._variables[id(value)] = self._let(value, expression)
             self.require(f"type({variable}) is {name(type(value))}")
             self._take_structure(value, variable, label)
+        if types.SimpleNamespace in (type(value), value if isinstance(value, type) else None):
+            self._records.add(id(value))
+            for namespace in list(self._namespaces):
+                if self._may_be_compared(namespace.owner):
+                    self._look_up(namespace, namespace.keys)
+
+    def _may_be_compared(self, owner: Any) -> bool:
+        """Native code reads all of a `SimpleNamespace` to compare it with another."""
+        return type(owner) is types.SimpleNamespace and len(self._records) > 1
 
     def _take_fixed(self, value: Any, label: str) -> None:
         """What is known by its identity."""
@@ -211,16 +224,24 @@ class State:
         elif isinstance(value, property):
             for function in (value.fget, value.fset, value.fdel):
                 self.reach(function, name(function), label)
-        elif isinstance(value, type) and not is_trusted(module_of(value)):
-            if not is_atom(next(iter(getattr(value, "__members__", {}).values()), [])):
-                self._add_namespace(vars(value), name(vars(value)), value, value.__name__)
+        elif isinstance(value, enum.Enum):
+            self._take_class(type(value))
+        elif isinstance(value, type) and kinds.is_watched(value):
+            self._add_namespace(vars(value), name(vars(value)), value, value.__name__)
+            members: Iterable[Any] = value if isinstance(value, enum.EnumType) else ()
+            for member in members:
+                if not is_atom(member._value_):
+                    self.reach(member._value_, name(member._value_), label)
             for other in (*value.__mro__[1:], type(value)):
                 self._take_class(other)
         elif not is_trusted(module_of(value)) or purity.has_effects(value):
             self._refuse(value, label)
+        elif module_of(value) == "dataclasses" and isinstance(value, types.FunctionType):  # noqa: SIM102
+            if value.__name__ in purity.REFLECTIVE_OF_DATACLASSES:
+                self.reflect()
 
     def _take_class(self, cls: type) -> None:
-        if id(cls) not in self._variables and not is_trusted(module_of(cls)):
+        if id(cls) not in self._variables and kinds.is_watched(cls):
             self._variables[id(cls)] = self.script.name(cls)
             self._take_fixed(cls, cls.__name__)
 
@@ -232,9 +253,15 @@ class State:
             self._take_array(value, variable, label)
         elif type(value) is weakref.ref:
             self.reach(value(), f"{variable}()", label)
-        elif (fields := _fields_of(value)) is not None:
+        elif (fields := kinds.fields_of(value)) is not None:
             for field in fields:
                 self.reach(getattr(value, field), f"{variable}.{field}", label)
+            if isinstance(value, functools._lru_cache_wrapper):
+                held = self._observe(CACHE, _items, kinds.cached_by, value)
+                for item, each in zip(
+                    held, self._unpack(held, self.script.call(kinds.cached_by, variable))
+                ):
+                    self.reach(item, each, label)
         elif isinstance(value, purity.NATIVE_CALLABLES):  # a bound method
             self.require(f"{variable}.__name__ == {self.script.name(value.__name__)}")
             self.reach(value.__self__, f"{variable}.__self__", label)  # type: ignore[union-attr]
@@ -242,7 +269,7 @@ class State:
             is_known = self._take_items(value, variable, label)
             if isinstance(value, Tensor):
                 self.listener.meet_tensor(value, variable)
-            elif not (is_known or _has_plain_state(value)):
+            elif not (is_known or kinds.has_plain_state(value)):
                 self._refuse(value, label)
             if not is_known:
                 self._distinct.append(variable)
@@ -263,7 +290,7 @@ class State:
         return variables
 
     def _take_items(self, value: Any, variable: str, label: str) -> bool:
-        base: Any = next((each for each in _CONTAINERS if isinstance(value, each)), None)
+        base: Any = next((each for each in kinds.CONTAINERS if isinstance(value, each)), None)
         if base is None:
             return False
         name, is_mapping = self.script.name, issubclass(base, dict)
@@ -281,7 +308,7 @@ class State:
             else:
                 keys = list(base.keys(value)) if is_mapping else range(len(items))
                 for key, item, each in zip(keys, items, self._unpack(items, expression)):
-                    if type(item) is float and is_mapping and view is not views[0]:
+                    if view is not views[0] and is_floats(item):
                         self.floats[id(value), key] = each, len(self.lines)
                         self._require_same(each, item)
                     else:
@@ -315,10 +342,10 @@ class State:
 
     def _take_function(self, function: types.FunctionType, variable: str, label: str) -> None:
         self.require(f"{variable}.__code__ is {self.script.name(function.__code__)}")
-        if (inner := vars(function).get("_uncompiled")) is not None and module_of(
-            function
-        ).startswith("nbgrad.jit"):
-            self.reach(inner, f"{variable}._uncompiled", label)
+        if module_of(function).startswith(
+            "nbgrad.jit"
+        ):  # compiled: its cache is no part of the state
+            self._open_function(function, variable, [("function",)])
         elif is_trusted(module_of(function)):
             self._open_function(
                 function, variable, [(each,) for each in function.__code__.co_freevars]
@@ -330,8 +357,7 @@ class State:
             self.codes.update(codes)
             self._functions.append((function, variable))
             self._open_function(function, variable, list(self.names))
-            if vars(function).keys() - {"__wrapped__"} or self.names & purity.REFLECTIVE:
-                self._add_namespace(vars(function), f"{variable}.__dict__", function, label)
+            self._add_namespace(vars(function), f"{variable}.__dict__", function, label)
 
     def _open_function(self, function: Any, variable: str, names: Iterable[Any]) -> None:
         code = function.__code__
@@ -357,9 +383,12 @@ class State:
         special = [
             key
             for key, value in table.items()
-            if isinstance(owner, type) and key.startswith("__") and _is_method(value)
+            if isinstance(owner, type) and key.startswith("__") and kinds.is_method(value)
+            if not (is_trusted(module_of(owner)) and is_trusted(module_of(value)))
         ]
-        self._look_up(namespace, [*special, *(self.names | _own_names(owner)) & namespace.keys])
+        self._look_up(
+            namespace, [*special, *(self.names | kinds.own_names(owner)) & namespace.keys]
+        )
 
     def _look_up(self, namespace: _Namespace, names: Iterable[Any]) -> None:
         owner = namespace.owner
@@ -370,14 +399,16 @@ class State:
                 self.is_reflective or "__getattr__" in namespace.keys
             ):
                 self._refuse(owner, namespace.label)
-        elif self.is_reflective:
+        elif self.is_reflective and not namespace.is_trusted:
             names = [*names, *(key for key in namespace.keys if not key.startswith("__"))]
+        data = (int, float, str, np.ndarray, np.generic, list, dict)
+        called = self.called & namespace.keys
+        names = [*names, *(key for key in called if not isinstance(namespace.table.get(key), data))]
         for key in sorted((set(names) & namespace.keys) - namespace.read - _NEVER_READ):
             namespace.read.add(key)
             self.read_item(namespace.table, namespace.expression, key, f"{namespace.label}.{key}")
 
 
-_CONTAINERS = (collections.OrderedDict, dict, *_SEQUENCES, set, frozenset)
 _NEVER_READ = {"_leaf_node", "__dict__", "__weakref__", "_abc_impl"}
 
 
@@ -387,6 +418,12 @@ class _Items(list[Any]):
 
 def _items(view: Any, container: Any) -> _Items:
     return _Items(view(container))
+
+
+def is_floats(value: Any) -> bool:
+    """Whether it is a float, or a pair of them."""
+    is_pair = type(value) is tuple and len(value) == 2
+    return all(type(each) in (float, np.float64) for each in (value if is_pair else [value]))
 
 
 def _is_still(value: Any, before: Any) -> bool:
@@ -413,63 +450,3 @@ def _in_slot(slot: Any, instance: Any) -> Any:
         return slot.__get__(instance)
     except AttributeError:
         return _ABSENT
-
-
-def _is_method(value: Any) -> bool:
-    return not isinstance(value, type) and (callable(value) or isinstance(value, classmethod))
-
-
-def _fields_of(value: Any) -> tuple[str, ...] | None:
-    """For a wrapper of functions, the attributes that hold them."""
-    if isinstance(value, types.MethodType):
-        return "__func__", "__self__"
-    if isinstance(value, (staticmethod, classmethod)):
-        return ("__func__",)
-    if type(value) is functools.partial:
-        return "func", "args", "keywords"
-    return ("__wrapped__",) if isinstance(value, functools._lru_cache_wrapper) else None
-
-
-def _is_fixed(value: Any) -> bool:
-    if isinstance(value, (types.ModuleType, type, property, types.MemberDescriptorType, np.ufunc)):
-        return True
-    if isinstance(value, types.FunctionType):
-        module = module_of(value)
-        wraps = module.startswith((*_WRAPPERS, "nbgrad.jit")) and value.__closure__
-        return (is_trusted(module) or module.startswith("nbgrad.ser")) and not wraps
-    if isinstance(value, purity.NATIVE_CALLABLES):
-        return isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType))
-    module = module_of(type(value))
-    if type(value) is object or type(value).__name__ in (
-        "_ArrayFunctionDispatcher",
-        "_tuplegetter",
-    ):
-        return True
-    is_ours = isinstance(value, (Tensor, *_CONTAINERS)) or module.startswith(_LAYERS)
-    return is_trusted(module) and module.startswith(_INERT) and not is_ours
-
-
-def _has_plain_state(value: Any) -> bool:
-    """Whether its attributes are all the state that it has, as far as trusted classes go."""
-    return all(
-        base in (object, types.SimpleNamespace)
-        or not is_trusted(module_of(base))
-        or not any(isinstance(each, purity.NATIVE_CALLABLES[:4]) for each in vars(base).values())
-        for base in type(value).__mro__
-    )
-
-
-def _own_names(owner: Any) -> set[str]:
-    """The attributes that trusted code, which is not watched, may read."""
-    cls = owner if isinstance(owner, type) else type(owner)
-    if isinstance(owner, (Tensor, types.ModuleType, types.FunctionType, types.SimpleNamespace)):
-        return set()
-    names = set(vars(owner)) if cls is not owner and is_trusted(module_of(cls)) else set()
-    for base in cls.__mro__:
-        if is_trusted(module_of(base)) and module_of(base) != "builtins":
-            names |= purity.names_in_library(base)
-    if isinstance(owner, Module):
-        names.update(
-            *(vars(owner).get(each, ()) for each in ("_parameters", "_buffers", "_modules"))
-        )
-    return names

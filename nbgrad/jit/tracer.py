@@ -31,7 +31,7 @@ from nbgrad.graph.forward import levels_of
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.node import AccumulateGrad
-from nbgrad.jit.state import MISS, State
+from nbgrad.jit.state import CACHE, MISS, State, is_floats
 from nbgrad.jit.watcher import Watcher
 
 _SMALL_CHECK = 64  # nodes that are worked out afresh for each check
@@ -61,6 +61,10 @@ def _base_is_tracked(tensor: Tensor) -> bool:
     return tensor._base is not None and bool(tensor._base._spec.flags & GRAD)
 
 
+def _is_alike(setting: Any, traced: Any) -> bool:
+    return is_floats(setting) and (type(setting) is tuple) == (type(traced) is tuple)
+
+
 def _extent(storage: Any) -> tuple[int, int]:
     return address_of(storage), address_of(storage) + storage.nbytes
 
@@ -77,11 +81,12 @@ class Tracer(Recorder):
         self.program: Program | None = None
         self.reason: str | None = None
         self.is_passing = False  # whether that reason says nothing of later calls
+        self.fills_cache = False  # which may never end
         self._is_settling = self._pins_offsets = False
         self._arrays: list[tuple[int, int]] = []
         self._written: dict[Buffer, tuple[int, int]] = {}
         self._known: dict[Node, Tensor] = {}
-        self._settings: list[tuple[int, str]] = []
+        self._settings: dict[tuple[int, str], bool] = {}  # and whether each must not be zero
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         modes = _modes()
@@ -100,7 +105,10 @@ class Tracer(Recorder):
             self.watcher.stop()
             if self.reason is None and _modes() != modes:
                 self.interrupt("it changes a mode of differentiation or a default")
-            return held[0] if self.reason is not None else self._finish(held)
+            if self.reason is None:
+                return self._finish(held)
+            self._raise_if_strict()  # again, in case the function caught it
+            return held[0]
         except BaseException:
             self.interrupt("it raised an exception", is_passing=True)
             raise
@@ -113,9 +121,15 @@ class Tracer(Recorder):
         self._explain(reason, is_passing)
         self.watcher.stop()
         set_recorder(None)
-        self._materialise(
-            self._pending(), [each for each in self.effects() if each not in self.checks]
-        )
+        effects, pressed = [each for each in self.effects() if each not in self.checks], None
+        while True:  # Ctrl-C has to wait, or tensors would be left with no values
+            try:
+                self._materialise(self._pending(), effects)
+                break
+            except KeyboardInterrupt as error:
+                pressed = error
+        if pressed is not None:
+            raise pressed
         self._raise_if_strict()
 
     def _explain(self, reason: str, is_passing: bool) -> None:
@@ -139,9 +153,10 @@ class Tracer(Recorder):
             program = Program(
                 [Output(b.value, flat_spec(b.value, b.dtype)) for b in buffers], effects
             )
-            results = program.listed(
-                program.run(spared(program) if spare else program.first_arguments())
-            )
+            launch = program.launch(program.refuse)
+            arguments = spared(program) if spare else program.first_arguments()
+            effects.clear()  # so that they cannot happen twice
+            results = program.listed(launch(*arguments))
             storages = {buffer: result._storage for buffer, result in zip(buffers, results)}
             for tensor in tensors:
                 tensor._storage = storages[tensor._storage]
@@ -220,14 +235,20 @@ class Tracer(Recorder):
                     return
                 self.state.require(self.script.call(_is_plain_leaf, owners[node].name))
 
-    def setting(self, group: dict[str, Any], name: str) -> Any:
-        found = self.state.floats.get((id(group), name))
-        if found is None or found[0] not in self.state.values or not group[name]:
-            return group[name]
-        self._settings.append((id(group), name))
-        return self.variable(group[name], lambda script: found[0])
+    def setting(self, group: dict[str, Any], name: str, is_switch: bool) -> Any:
+        value, found = group[name], self.state.floats.get((id(group), name))
+        if found is None or value is not self.state.values[found[0]]:
+            return value
+        self._settings[id(group), name] = is_switch
+        if type(value) is tuple:
+            return [self._float(each, f"{found[0]}[{i}]") for i, each in enumerate(value)]
+        return self._float(value, found[0])
+
+    def _float(self, value: float, expression: str) -> Tensor:
+        return self.variable(float(value), lambda script: expression)
 
     def settle(self) -> None:
+        self.fills_cache = False  # which may never end
         self._is_settling = True
 
     def pin_offsets(self) -> None:
@@ -272,6 +293,9 @@ class Tracer(Recorder):
         set_recorder(None)
         if (label := self.state.changed()) is not None:
             self.watcher.line = self.watcher.first_changed_at.get(label, self.watcher.line)
+            if label == CACHE:
+                self.fills_cache = True
+                self.interrupt("this call fills a cache", is_passing=True)
             if self._is_settling:
                 self.interrupt("this call makes an optimizer's state", is_passing=True)
             self.interrupt(f"it changes {label}, which is a side effect")
@@ -300,13 +324,33 @@ class Tracer(Recorder):
             self.reason, self.replay = None, self._write_replay(outcome)
         return result
 
+    def _has_aliased_list(self, group: int) -> bool:
+        lists = (each for each in self.state.values.values() if type(each) is list)
+        return any(id(each) in self.state.aliased and group in map(id, each) for each in lists)
+
+    def release(self) -> None:
+        """Let go of the call's tensors now, rather than when cycles are next collected."""
+        for buffer, _ in self.externals.values():
+            node = buffer.value
+            while node.base is not None:
+                node = node.base
+            node.data = None
+        for owner in (self.state, self.watcher):
+            vars(owner).clear()
+        for table in (self.inputs, self.externals, self._known):
+            table.clear()
+
     def _write_replay(self, outcome: Outcome) -> Callable[..., Any]:
         state, script = self.state, self.script
-        may_inspect = state.is_reflective or "param_groups" in state.names
-        for key in self._settings:
-            if not may_inspect and key[1] not in self.watcher.texts:
+        names = state.names | state.called
+        if not state.is_reflective and names.isdisjoint(("param_groups", "state_dict")):
+            for key in self._settings:  # which only the optimizer can have read
                 variable, line = state.floats[key]
-                state.lines[line] = state.requirement(f"type({variable}) is float and {variable}")
+                if key[0] not in state.aliased and not self._has_aliased_list(key[0]):
+                    alike = script.call(_is_alike, variable, script.name(state.values[variable]))
+                    state.lines[line] = state.requirement(
+                        f"{alike} and {variable}" if self._settings[key] else alike
+                    )
         for given in self.inputs.values():
             name, tensor = given.name, given.tensor
             if self._pins_offsets and given.buffer is not None:
@@ -316,7 +360,7 @@ class Tracer(Recorder):
                 state.require(
                     f"{script.call(_base_is_tracked, name)} is {_base_is_tracked(tensor)}"
                 )
-            if not state.names.isdisjoint(("is_leaf", "grad_fn", "requires_grad_")):
+            if not names.isdisjoint(("is_leaf", "grad_fn", "requires_grad_")):
                 state.require(f"type({name}._node) is {script.name(type(given.node))}")
         script.lines += state.guard()
         outcome.write(lambda *arguments: False, failed=script.name(MISS))

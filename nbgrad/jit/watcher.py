@@ -58,22 +58,23 @@ def _mentions_by_line(code: types.CodeType, first_line: int) -> dict[int | None,
             following = instructions[at + 1 : at + 12]
             if name in REFLECTIVE and name.endswith("attr") and _names_its_attribute(following):
                 literal = next(each.argval for each in following if each.opname == "LOAD_CONST")
-                found += [("attribute", literal), ("attribute", name)]
-            elif name in (*REFLECTIVE, "__dict__", "__getattribute__"):
+                found += [("attribute", literal), ("attribute", "getattr")]
+            elif name in REFLECTIVE:
                 found += [("reflection", None), ("attribute", "getattr")]
-            found.append(("global" if op in _GLOBAL else "attribute", name))
+            is_called = op == "LOAD_METHOD" or (
+                op == "LOAD_ATTR" and "self" in instruction.argrepr.replace(name, "", 1)
+            )
+            found.append(
+                ("global" if op in _GLOBAL else "call" if is_called else "attribute", name)
+            )
         elif "DEREF" in op and name in code.co_freevars:
             found.append(("attribute", (name,)))
         elif op == "IMPORT_NAME":
             found.append(("import", "." * instructions[at - 2].argval + name))
         elif op == "MATCH_CLASS":
             found.append(("reflection", None))
-        elif op == "LOAD_CONST":
-            found += [
-                ("text", each)
-                for each in (name if type(name) is tuple else [name])
-                if type(each) is str
-            ]
+    if code.co_exceptiontable:  # it may catch the lack of an attribute
+        lines[None].append(("attribute", "getattr"))
     return dict(lines)
 
 
@@ -81,7 +82,6 @@ class Watcher:
     def __init__(self, state: State, locates: bool) -> None:
         """If it ``locates``, it finds the line of each side effect, which takes longer."""
         self.state, self.locates = state, locates
-        self.texts: set[str] = set()  # the string literals that have been used
         self.first_changed_at: dict[str, tuple[str, int]] = {}
         self.line = "<unknown>", 0
         self._unseen: dict[tuple[int, int], dict[int | None, list[Mention]]] = {}
@@ -127,8 +127,8 @@ class Watcher:
                 state.mention(name)
             elif use == "reflection":
                 state.reflect()
-            elif use == "text":
-                self.texts.add(name)
+            elif use == "call":
+                state.call(name)
             elif use == "import":
                 self._import(importlib.util.resolve_name(name, frame.f_globals.get("__package__")))
             else:

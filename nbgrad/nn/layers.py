@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 from nbgrad._tensor import Tensor
 from nbgrad.core.layout import as_ints
@@ -139,18 +139,35 @@ class Embedding(Module):
         norm_type: float = 2.0,
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.weight = Parameter(empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
+        shape = num_embeddings, embedding_dim
+        if _weight is not None and _weight.shape != shape:
+            raise AssertionError(f"Shape of weight, {list(_weight.shape)}, is not {list(shape)}")
+        values = empty(shape, device=device, dtype=dtype) if _weight is None else _weight
+        self.weight = Parameter(values, requires_grad=not _freeze)
         nothing = self.weight.new_empty(0, dtype=int)
         F.embedding(nothing, self.weight, padding_idx, sparse=sparse)  # checks the options
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
-        self.reset_parameters()
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, freeze: bool = True, *args: Any, **options: Any
+    ) -> Self:
+        """A table over these vectors. The other arguments follow the constructor's two sizes."""
+        if embeddings.ndim != 2:
+            raise AssertionError("Embeddings parameter is expected to be 2-dimensional")
+        count, width = embeddings.shape
+        return cls(count, width, *args, _weight=embeddings, _freeze=freeze, **options)  # type: ignore[misc]
 
     def reset_parameters(self) -> None:
         """Draw the vectors from the standard normal distribution. The padding's is zero."""

@@ -134,9 +134,20 @@ def bookmark() -> Callable[[], None]:
     return rewind
 
 
-def next_stream(generator: Generator | None, where: Device) -> tuple[int, int]:
+def _chosen(generator: Generator | None, where: Device) -> Generator:
     if generator is None:
-        generator = gpu_generators[where.index or 0] if where.type == "cuda" else default_generator
-    elif not isinstance(generator, Generator):
+        return gpu_generators[where.index or 0] if where.type == "cuda" else default_generator
+    if not isinstance(generator, Generator):
         raise TypeError(f"generator must be a Generator, not {type(generator).__name__}")
-    return generator._draw()
+    return generator
+
+
+def next_stream(generator: Generator | None, where: Device) -> tuple[int, int]:
+    return _chosen(generator, where)._draw()
+
+
+def return_stream(stream: tuple[int, int], generator: Generator | None, where: Device) -> None:
+    """Undo `next_stream`, unless another thread has drawn since."""
+    chosen = _chosen(generator, where)
+    with chosen._lock:
+        chosen._draws -= (chosen._draws - 1) % 2**63 == stream[1]

@@ -20,7 +20,7 @@ from nbgrad.graph.mutation import check_history_is_writable, check_writable, ref
 from nbgrad.graph.out import deliver
 from nbgrad.graph.widening import stacked
 from nbgrad.ops.creation import Maker, finish, finish_like, shape_argument
-from nbgrad.ops.generator import Generator, next_stream
+from nbgrad.ops.generator import Generator, next_stream, return_stream
 from nbgrad.ops.scalars import as_real, check_fits
 from nbgrad.primitives import generated
 from nbgrad.primitives.define import Operator
@@ -48,7 +48,7 @@ def _draw(
         spec = stacked(spec, level.size)
     stream = next_stream(generator, spec.device)
     if mode.recorder is not None:
-        stream = mode.recorder.draw(stream, next_stream, generator, spec.device)
+        stream = mode.recorder.draw(stream, next_stream, return_stream, generator, spec.device)
     sample = distribution.primitive.call((*stream, *parameters), spec)
     for level in varying:
         sample = batching.wrap(level, sample)

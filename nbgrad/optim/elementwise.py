@@ -7,6 +7,8 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import enable_grad, no_grad
 from nbgrad.fusion.fused import fused
@@ -96,19 +98,19 @@ class ElementwiseOptimizer(Optimizer):
 
     def _settings(self, group: Group) -> tuple[dict[str, Any], tuple[tuple[str, Any], ...]]:
         """Those that are numbers for the kernel, and those that choose which kernel."""
-        numbers, choices = {}, []
+        numbers: dict[str, Any] = {}
+        choices: list[tuple[str, Any]] = []
         for name in self.defaults:
             value = group[name]
-            if name == "betas":
-                numbers["beta1"], numbers["beta2"] = map(_as_number, value)
-            elif isinstance(value, bool) or value is None:
-                choices.append((name, value))
+            if isinstance(value, (bool, np.bool_)) or value is None:
+                choices.append((name, bool(value)))
             elif name in _SWITCHES and not value:
                 choices.append((name, None))
-            elif type(value) is float and mode.recorder is not None:
-                numbers[name] = mode.recorder.setting(group, name)
-            elif isinstance(value, (Real, Tensor)):
-                numbers[name] = _as_number(value)
+            elif name == "betas" or isinstance(value, (Real, Tensor)):
+                if mode.recorder is not None:
+                    value = mode.recorder.setting(group, name, name in _SWITCHES)
+                named = zip(("beta1", "beta2"), value) if name == "betas" else [(name, value)]
+                numbers.update((key, _as_number(each)) for key, each in named)
         return numbers, tuple(choices)
 
     def _entries(self, group: Group) -> Entries:
