@@ -160,6 +160,11 @@ def acos(z: Complex) -> Complex:
     return Complex(2 * call("atan2", below.real, above.real), -height)
 
 
+def acosh(z: Complex) -> Complex:
+    angle = acos(z)
+    return Complex(abs(angle.imag), angle.real.copysign(z.imag))
+
+
 def _atanh(z: Complex) -> Complex:
     x, y = abs(z.real), z.imag
     gap = 1 - x
@@ -200,6 +205,9 @@ FUNCTIONS: dict[str, Callable[..., Complex]] = {
     "asin": asin,
     "acos": acos,
     "atan": lambda z: _over_i(_atanh(_times_i(z))),
+    "asinh": lambda z: _over_i(asin(_times_i(z))),
+    "acosh": acosh,
+    "atanh": _atanh,
     "sigmoid": sigmoid,
     "pow": power,
 }
