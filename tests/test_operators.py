@@ -96,7 +96,7 @@ def test_values_and_dtypes_match_torch(op, device, torch):
             assert_close(ours, theirs, arrays)
 
 
-@over(op for op in OPS if not op.reads_values and not op.reads_strides)
+@over(op for op in OPS if op.torch_strides and not op.reads_values and not op.reads_strides)
 def test_result_strides_match_torch(op, device, torch):
     """Copies are compared for dense inputs: a view's strides matter for any input."""
     for layout in (contiguous, *OTHER_LAYOUTS) if op.view else (contiguous, transposed):
@@ -262,7 +262,8 @@ def test_in_place_derivatives_match_finite_differences(op, device):
     check_derivatives(function, inputs)
 
 
-@over(op for op in differentiable_in("float64") if op.name != "%")  # PyTorch lacks number % tensor
+# PyTorch lacks number % tensor.
+@over(op for op in differentiable_in("float64") if op.torch_gradients and op.name != "%")
 def test_gradients_at_ties_and_zeros_match_torch(op, device, torch):
     """Where finite differences cannot judge, the choice of subgradient is PyTorch's."""
 
