@@ -8,7 +8,7 @@ Use it as ``import nbgrad as torch``.
 from math import e, inf, nan, pi
 from types import SimpleNamespace as _Namespace
 
-from nbgrad import autograd, backends, cuda, func, nn, optim, testing
+from nbgrad import autograd, backends, cuda, func, nn, optim, special, testing
 from nbgrad._tensor import Tensor
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
@@ -177,6 +177,7 @@ from nbgrad.ops.scattering import (
     scatter_add,
 )
 from nbgrad.ops.softmax import log_softmax, softmax
+from nbgrad.ops.special import logit, mvlgamma, polygamma
 from nbgrad.ops.statistics import logsumexp, norm, std, var
 from nbgrad.ops.typed import TensorType as _TensorType
 from nbgrad.ops.views import (
@@ -239,17 +240,23 @@ from nbgrad.primitives.logic import (
     lt,
     ne,
 )
-from nbgrad.primitives.piecewise import ceil, floor, maximum, minimum, relu, trunc
+from nbgrad.primitives.piecewise import ceil, copysign, floor, maximum, minimum, relu, trunc
+from nbgrad.primitives.special import digamma, erfc, erfinv, lgamma, xlogy
 from nbgrad.primitives.transcendental import (
     acos,
+    acosh,
     asin,
+    asinh,
     atan,
     atan2,
+    atanh,
     cos,
     cosh,
     erf,
     exp,
+    exp2,
     expm1,
+    hypot,
     log1p,
     log2,
     log10,
@@ -286,6 +293,7 @@ abs, arccos, arcsin, arctan, arctan2, clip = absolute, acos, asin, atan, atan2, 
 divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
 swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
 concat, concatenate, _efficientzerotensor = cat, cat, efficient_zeros
+arccosh, arcsinh, arctanh = acosh, asinh, atanh
 _is_zerotensor = is_zerotensor
 
 # The in-place methods that PyTorch also has as functions.
@@ -320,6 +328,13 @@ atan_ = _as_function(Tensor.atan_)
 sinh_ = _as_function(Tensor.sinh_)
 cosh_ = _as_function(Tensor.cosh_)
 tanh_ = _as_function(Tensor.tanh_)
+asinh_ = _as_function(Tensor.asinh_)
+acosh_ = _as_function(Tensor.acosh_)
+atanh_ = _as_function(Tensor.atanh_)
+exp2_ = _as_function(Tensor.exp2_)
+erfc_ = _as_function(Tensor.erfc_)
+logit_ = _as_function(Tensor.logit_)
+xlogy_ = _as_function(Tensor.xlogy_)
 relu_ = _as_function(Tensor.relu_)
 as_strided_ = _as_function(Tensor.as_strided_)
 index_put_ = _as_function(Tensor.index_put_)

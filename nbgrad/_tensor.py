@@ -38,7 +38,8 @@ from nbgrad.ops import (
     views,
 )
 from nbgrad.ops import softmax as _softmax
-from nbgrad.primitives import arithmetic, logic, piecewise, transcendental
+from nbgrad.ops import special as _special
+from nbgrad.primitives import arithmetic, logic, piecewise, special, transcendental
 from nbgrad.primitives.define import Operator, python_operator
 from nbgrad.primitives.views import restride
 from nbgrad.sparse import accessors, entries, protocols
@@ -260,6 +261,17 @@ class Tensor(TensorBase):
     cosh, cosh_ = _with_in_place(transcendental.cosh)
     tanh, tanh_ = _with_in_place(transcendental.tanh)
     atan2, atan2_ = _with_in_place(transcendental.atan2)
+    asinh, asinh_ = _with_in_place(transcendental.asinh)
+    acosh, acosh_ = _with_in_place(transcendental.acosh)
+    atanh, atanh_ = _with_in_place(transcendental.atanh)
+    exp2, exp2_ = _with_in_place(transcendental.exp2)
+    hypot, hypot_ = _with_in_place(transcendental.hypot)
+    erfc, erfc_ = _with_in_place(special.erfc)
+    erfinv, erfinv_ = _with_in_place(special.erfinv)
+    lgamma, lgamma_ = _with_in_place(special.lgamma)
+    digamma, digamma_ = _with_in_place(special.digamma)
+    xlogy, xlogy_ = _with_in_place(special.xlogy)
+    copysign, copysign_ = _with_in_place(piecewise.copysign)
     mul, mul_ = _with_in_place(arithmetic.mul)
     true_divide, true_divide_ = _with_in_place(arithmetic.true_divide)
     floor_divide, floor_divide_ = _with_in_place(arithmetic.floor_divide)
@@ -294,6 +306,10 @@ class Tensor(TensorBase):
     abs, abs_ = _with_in_place(arithmetic.absolute)
 
     logaddexp = transcendental.logaddexp
+
+    logit, logit_ = _special.logit, _special.logit_
+    mvlgamma, mvlgamma_ = _special.mvlgamma, _special.mvlgamma_
+    polygamma, polygamma_ = _special.polygamma_method, _special.polygamma_
 
     maximum = piecewise.maximum
     minimum = piecewise.minimum
@@ -489,6 +505,7 @@ class Tensor(TensorBase):
 
     # Other names that PyTorch has for the same operators.
     absolute, arccos, arcsin, arctan, arctan2, clip = abs, acos, asin, atan, atan2, clamp
+    arccosh, arcsinh, arctanh = acosh, asinh, atanh
     divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
     swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
 

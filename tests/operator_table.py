@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.special
 from helpers import contiguous, make
 
 import nbgrad
@@ -54,6 +55,14 @@ def positive(*shape):
 
 def below_one(*shape):
     return Data(shape, 0.1, 0.9)
+
+
+def fraction(*shape):
+    return Data(shape, 0.1, 0.9, signed=False)
+
+
+def above_one(*shape):
+    return Data(shape, 1.2, signed=False)
 
 
 def mask(*shape):
@@ -109,6 +118,8 @@ class Op:
     reads_values: bool = False  # to size the result or to give a Python value: no meta form
     reads_strides: bool = False  # the arguments are only valid for a contiguous input
     has_out: bool = True
+    torch_strides: bool = True  # the result is laid out as PyTorch's is
+    torch_gradients: bool = True  # PyTorch's, at ties and zeros, are well defined and accurate
 
     def __str__(self):
         return self.name
@@ -116,6 +127,8 @@ class Op:
     def __call__(self, sample, lib=nbgrad):
         if self.call:
             return self.call(lib, *sample.args, **sample.kwargs)
+        if "." in self.name:
+            return operator.attrgetter(self.name)(lib)(*sample.args, **sample.kwargs)
         function = getattr(lib, self.name, None)
         if not callable(function):
             function = getattr(lib.Tensor, self.name)
@@ -250,6 +263,14 @@ def _addmm(x, left, right, beta=1, alpha=1):
     return beta * x + alpha * (left @ right)
 
 
+def _logit(x, eps=None):
+    return scipy.special.logit(x if eps is None else np.clip(x, eps, 1 - eps))
+
+
+def _polygamma(lib, x, n, **out):
+    return lib.polygamma(n, x, **out)
+
+
 def _same(x, *_):
     return x
 
@@ -343,6 +364,34 @@ OPS = [
     unary("erf", np.vectorize(math.erf, otypes=[float]), ORDERED),
     binary("atan2", np.atan2, ORDERED),
     binary("logaddexp", np.logaddexp, REAL_FLOATS),
+    unary("exp2", np.exp2),
+    unary("asinh", np.asinh),
+    unary("acosh", np.acosh, operand=above_one),
+    unary("atanh", np.atanh, INEXACT, below_one),
+    binary("hypot", np.hypot, REAL_FLOATS),
+    binary("copysign", np.copysign, ORDERED, more=WITH_NUMBER),
+    # Special functions
+    unary("erfc", scipy.special.erfc, ORDERED),
+    unary("erfinv", scipy.special.erfinv, REAL_FLOATS, below_one),
+    unary("lgamma", scipy.special.gammaln, ORDERED, positive),
+    unary("digamma", scipy.special.digamma, ORDERED, positive, torch_gradients=False),
+    Op(
+        "polygamma",
+        lambda x, n: scipy.special.polygamma(n, x),
+        [S(above_one(3, 4), n) for n in (2, 0)],
+        REAL_FLOATS,
+        _polygamma,
+        torch_gradients=False,
+    ),
+    Op("mvlgamma", scipy.special.multigammaln, [S(above_one(3, 4), p) for p in (3, 1)], ORDERED),
+    Op("logit", _logit, [S(fraction(3, 4)), S(fraction(3, 4), 0.3)], REAL_FLOATS),
+    binary("xlogy", scipy.special.xlogy, ORDERED, right=positive, more=WITH_NUMBER),
+    binary("special.xlog1py", scipy.special.xlog1py, ORDERED, right=positive),
+    unary("special.entr", scipy.special.entr, ORDERED, positive),
+    unary("special.erfcx", scipy.special.erfcx, REAL_FLOATS, below_one),
+    unary("special.ndtr", scipy.special.ndtr, ORDERED),
+    unary("special.log_ndtr", scipy.special.log_ndtr, ORDERED),
+    unary("special.ndtri", scipy.special.ndtri, REAL_FLOATS, fraction),
     # Comparison and logic
     binary("eq", np.equal, EVERY, more=WITH_NUMBER),
     binary("ne", np.not_equal, EVERY, more=WITH_NUMBER),

@@ -1,4 +1,4 @@
-"""The vectorised elementary functions: their 2-ulp bound, special values and exact results."""
+"""The vectorised elementary functions: their bounds in ulps, special values and exact results."""
 
 import functools
 import itertools
@@ -17,7 +17,24 @@ from nbgrad.kernels.expr import call, rewrite
 LENGTH = 4096  # every launch has one length, so that a function is compiled once
 BINARY = ["atan2", "fmod", "hypot", "pow"]
 UNARY = sorted(vecmath.FUNCTIONS.keys() - BINARY)
+BOUNDS = {  # in ulps, where that is not 2
+    **dict.fromkeys(["asinh", "acosh", "atanh"], 3),
+    **dict.fromkeys(["erfc", "erfcx", "erfinv", "erfcinv", "lgamma"], 5),
+}
 IN_NUMPY = {
+    "erfcx": scipy.special.erfcx,
+    # SciPy's inverses lose the sign of zero, and the smallest argument.
+    "erfinv": lambda x: np.copysign(scipy.special.erfinv(x), x),
+    "erfcinv": lambda x: np.where(
+        x < 1e-300,
+        scipy.special.ndtri_exp(np.log(x) - math.log(2)) / -math.sqrt(2),
+        scipy.special.erfcinv(x) + 0.0,
+    ),
+    "erfc": np.vectorize(math.erfc),
+    # SciPy's overflows at the smallest arguments, where the logarithm is all there is to it.
+    "lgamma": lambda x: np.where(
+        np.isinf(x), math.inf, np.where(abs(x) < 1e-300, -np.log(abs(x)), scipy.special.gammaln(x))
+    ),
     "acos": np.arccos,
     "asin": np.arcsin,
     "atan": np.arctan,
@@ -26,7 +43,26 @@ IN_NUMPY = {
     "pow": np.power,
     "sigmoid": scipy.special.expit,
 }
+
+
+def precise_erfcx(x):
+    if x > 1e15:
+        return 1 / (x * mpmath.sqrt(mpmath.pi))
+    with mpmath.extraprec(100):
+        return mpmath.exp(x * x) * mpmath.erfc(x)
+
+
+def precise_erfcinv(x):
+    if x > 1e-3:
+        return mpmath.erfinv(1 - x)
+    return mpmath.findroot(lambda y: mpmath.log(mpmath.erfc(y) / x), mpmath.sqrt(-mpmath.log(x)))
+
+
 IN_MPMATH = {
+    "erfc": lambda x: mpmath.erfc(min(max(x, -99), 99)),
+    "erfcx": precise_erfcx,
+    "erfcinv": precise_erfcinv,
+    "lgamma": lambda x: mpmath.loggamma(x).real,
     "exp2": lambda x: mpmath.power(2, x),
     "log2": lambda x: mpmath.log(x, 2),
     "pow": operator.pow,
@@ -58,7 +94,7 @@ def assert_identical(got, want):
     np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(want[numbers]))
 
 
-def assert_within_two_ulps(name, *columns):
+def assert_within_bound(name, *columns):
     limits = np.finfo(columns[0].dtype)
     function = IN_MPMATH.get(name) or getattr(mpmath, name)
     got, rough = evaluate(name, *columns), in_numpy(name, *columns)
@@ -68,7 +104,9 @@ def assert_within_two_ulps(name, *columns):
         exact = function(*map(mpmath.mpf, arguments))
         exponent = max(mpmath.frexp(exact)[1] - 1, limits.minexp) if exact else limits.minexp
         error = mpmath.ldexp(abs(value - exact), limits.nmant - exponent)
-        assert error <= 2, f"{name}{tuple(arguments)} = {value} is {float(error):.3g} ulp out"
+        assert error <= BOUNDS.get(name, 2), (
+            f"{name}{tuple(arguments)} = {value} is {float(error):.3g} ulp out"
+        )
 
 
 def signs(rng, count):
@@ -104,7 +142,7 @@ def test_whole_range(name, dtype):
     samples = [rng.uniform(-span, span, 300) for span in spans]
     near_one = signs(rng, 300) * (1 + signs(rng, 300) * 2 ** rng.uniform(-50, 0, 300))
     x = np.concatenate([*samples, near_one, any_magnitude(rng, 500, dtype)])
-    assert_within_two_ulps(name, x.astype(dtype))
+    assert_within_bound(name, x.astype(dtype))
 
 
 @pytest.mark.parametrize("name", UNARY)
@@ -115,10 +153,10 @@ def test_thresholds(name, dtype):
     exponents += [bias + step / 2 for step in range(-4, 6)] + [
         least + step for step in range(-1, 3)
     ]
-    seams = [0.55, 1 / root, root, root - 1, 1 - 1 / root, 4, 6, 2.0**17, 2.0**40]
+    seams = [0.55, 1 / root, root, root - 1, 1 - 1 / root, 2, 4, 6, 8, 2.0**17, 2.0**40]
     ends = [limits.tiny, 1 / limits.tiny, limits.max]
     centres = [*exponents, *(e * math.log(2) for e in exponents), *seams, *ends]
-    assert_within_two_ulps(name, neighbours(centres, dtype))
+    assert_within_bound(name, neighbours(centres, dtype))
 
 
 def nearest_to_multiples_of_half_pi(dtype):
@@ -139,7 +177,7 @@ def nearest_to_multiples_of_half_pi(dtype):
 def test_near_multiples_of_half_pi(name, dtype):
     multiples = np.rint(2 ** np.random.default_rng(0).uniform(0, 42, 100)) * (math.pi / 2)
     centres = [*multiples, *nearest_to_multiples_of_half_pi(dtype)]
-    assert_within_two_ulps(name, neighbours(centres, dtype))
+    assert_within_bound(name, neighbours(centres, dtype))
 
 
 @pytest.mark.parametrize(("name", "peak"), [("sin", math.pi / 2), ("cos", 0.0), ("cos", math.pi)])
@@ -165,7 +203,7 @@ def test_pairs(name, dtype):
     ]
     x, y = (column.astype(dtype) for column in columns)
     nonzero = x != 0  # mpmath has no signed zeros
-    assert_within_two_ulps(name, x[nonzero], y[nonzero])
+    assert_within_bound(name, x[nonzero], y[nonzero])
 
 
 def test_pow_with_results_of_any_magnitude(dtype):
@@ -174,8 +212,8 @@ def test_pow_with_results_of_any_magnitude(dtype):
     bases = [near_one, rng.uniform(0.68, 1.45, 1000), abs(any_magnitude(rng, 500, dtype))]
     x = np.concatenate(bases).astype(dtype)
     y = (rng.uniform(-1.2, 1.05, len(x)) * limits.maxexp / np.log2(x)).astype(dtype)
-    assert_within_two_ulps("pow", x, y)
-    assert_within_two_ulps("pow", -x, np.rint(y))
+    assert_within_bound("pow", x, y)
+    assert_within_bound("pow", -x, np.rint(y))
 
 
 def test_representable_powers_are_exact(dtype):
@@ -214,7 +252,7 @@ def test_special_values(name, dtype):
     got, want = evaluate(name, *columns), in_numpy(name, *columns)
     special = ~np.isfinite(want) | (want == 0) | (abs(want) == 1)
     assert_identical(got[special], want[special])
-    np.testing.assert_array_max_ulp(got[~special], want[~special], maxulp=2)
+    np.testing.assert_array_max_ulp(got[~special], want[~special], maxulp=BOUNDS.get(name, 2))
 
 
 @pytest.mark.parametrize(
@@ -224,6 +262,11 @@ def test_special_values(name, dtype):
         ("sigmoid", [[-math.inf, -1e4, 1e4]]),
         ("tanh", [[-1e4, math.inf]]),
         ("erf", [[-1e4, math.inf]]),
+        ("erfc", [[-math.inf, 0, 1e4]]),
+        ("erfinv", [[-1, 0, 0.9999, 1]]),
+        ("lgamma", [[0, 1e-9, 1, 1e9]]),
+        ("asinh", [[-1e9, 0]]),
+        ("acosh", [[1, 1e9]]),
         ("expm1", [[-math.inf, -1e4]]),
         ("log", [[0, -0.0, 1]]),
         ("log1p", [[-1, 0]]),

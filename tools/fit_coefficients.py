@@ -18,6 +18,7 @@ OUTPUT = Path(__file__).parents[1] / "nbgrad" / "kernels" / "vecmath" / "coeffic
 PRECISIONS = {"float32": 24, "float64": 53}
 NODES = 240
 REWEIGHTINGS = 40
+DIGAMMA_ROOT = mp.findroot(mp.digamma, 1.5)
 
 
 class Fit(NamedTuple):
@@ -173,6 +174,60 @@ def polynomials(single: bool) -> Iterator[tuple[str, str, Fit]]:
     )
 
 
+def inverse_ratio(w: Any) -> Any:
+    """erfinv(y) / y, where 1 - y² = e^-w."""
+    y = mp.sqrt(-mp.expm1(-w))
+    if w < 5:
+        return mp.erfinv(y) / y
+    return mp.findroot(lambda x: mp.log(mp.erfc(x) * (1 + y)) + w, mp.sqrt(w)) / y
+
+
+def relative(terms: int, low: Any, high: Any, target: Callable[[Any], Any]) -> Fit:
+    return Fit(terms, low, high, target, lambda x: 1 / target(x))
+
+
+def special_polynomials(single: bool) -> Iterator[tuple[str, str, Fit]]:
+    def erfcx_excess(t: Any) -> Any:
+        x = 4 * (0.5 + t) / (0.5 - t)
+        return ((1 + 2 * x) * mp.exp(x * x) * mp.erfc(x) - 1) / (0.5 + t)
+
+    def over_its_zeros(function: Any, *zeros: Any) -> Callable[[Any], Any]:
+        return lambda u: function(2 * mp.exp(u)) / mp.fprod(2 * mp.exp(u) - at for at in zeros)
+
+    yield (
+        "ERFCX",
+        "(1 + 2x) exp(x²) erfc(x) = 1 + w P(w - 1/2) for w = x / (x + 4) and x >= 0",
+        Fit(11 if single else 23, -0.5, 0.5, erfcx_excess, lambda t: 0.5 + t),
+    )
+    yield (
+        "ERFINV",
+        "erfinv(y) = y P(w - 5/2) for w = -log(1 - y²) up to 5",
+        relative(10 if single else 22, -2.5, 2.5, lambda t: inverse_ratio(t + 2.5)),
+    )
+    for name, terms, first, last, centre in [
+        ("ERFINV_TAIL", 10 if single else 28, 5, 37, 0.3125),
+        ("ERFINV_FAR_TAIL", 5 if single else 23, 37, 104 if single else 745, 0.125),
+    ]:
+        fit = relative(
+            terms,
+            mpf(last) ** -0.5 - centre,
+            mpf(first) ** -0.5 - centre,
+            lambda t, centre=centre: inverse_ratio((t + centre) ** -2) * (t + centre),
+        )
+        yield name, f"erfinv(y) = y √w P(1 / √w - {centre}) for w from {first} on", fit
+    reach = mp.log(4)
+    yield (
+        "LGAMMA",
+        "lgamma(x) = (x - 1) (x - 2) P(log(x / 2)) for x from 1/2 to 8",
+        relative(10 if single else 22, -reach, reach, over_its_zeros(mp.loggamma, 1, 2)),
+    )
+    yield (
+        "DIGAMMA",
+        "digamma(x) = (x - its root) P(log(x / 2)) for x from 1/2 to 8",
+        relative(10 if single else 23, -reach, reach, over_its_zeros(mp.digamma, DIGAMMA_ROOT)),
+    )
+
+
 def constants(precision: int) -> Iterator[tuple[str, str, list[Any]]]:
     pair = [precision, precision]
     yield "LN2", "log(2), as a sum", split(mp.ln2, pair)
@@ -185,6 +240,7 @@ def constants(precision: int) -> Iterator[tuple[str, str, list[Any]]]:
     yield "LOG10_E", "1 / log(10), as a sum", split(1 / mp.ln10, pair)
     yield "LOG10_2", "log(2) / log(10), as a sum", split(mp.ln2 / mp.ln10, pair)
     yield "TWELFTH", "1 / 12, as a sum", split(mpf(1) / 12, pair)
+    yield "DIGAMMA_ROOT", "the positive zero of digamma, as a sum", split(DIGAMMA_ROOT, pair)
     yield "HALF_PI", "π/2, as a sum", split(mp.pi / 2, [precision] * 3)
     yield "POSITIVE_PI", "π, as a sum of positive parts", split(mp.pi, [precision] * 3, "d")
 
@@ -194,7 +250,8 @@ def main() -> None:
     for dtype, precision in PRECISIONS.items():
         for name, comment, parts in constants(precision):
             tables.setdefault((name, comment), {})[dtype] = parts
-        for name, comment, fit in polynomials(single=dtype == "float32"):
+        single = dtype == "float32"
+        for name, comment, fit in [*polynomials(single), *special_polynomials(single)]:
             coefficients, error = solve(fit, precision)
             tables.setdefault((name, comment), {})[dtype] = coefficients
             print(f"{name:12} {dtype} {fit.terms:2} terms, error {float(error) * 2**precision:.3f}")

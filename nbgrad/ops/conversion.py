@@ -146,3 +146,8 @@ def resolve_neg(input: Tensor) -> Tensor:
     """The tensor with its negation carried out, if that is pending."""
     check_tensor(input, "resolve_neg")
     return clone(input) if input._spec.flags & NEG else input
+
+
+def inexact_dtype(dtype: dtypes.dtype) -> dtypes.dtype:
+    """The dtype that a function such as `exp` gives."""
+    return dtype if dtype.kind >= dtypes.FLOATING else dtypes.get_default_dtype()

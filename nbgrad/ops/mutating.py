@@ -23,7 +23,13 @@ from nbgrad.graph.base import (
 from nbgrad.graph.capture import interrupt
 from nbgrad.graph.forward import levels_of
 from nbgrad.graph.modes import mode
-from nbgrad.graph.mutation import check_history_is_writable, check_writable, refreshed, replace_node
+from nbgrad.graph.mutation import (
+    check_history_is_writable,
+    check_result_fits,
+    check_writable,
+    refreshed,
+    replace_node,
+)
 from nbgrad.graph.naming import named
 from nbgrad.ops import elementwise
 from nbgrad.ops.conversion import detach
@@ -112,6 +118,18 @@ def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
             replace_node(self, view._node)
         note_write(self)
         return self
+
+    return named(method, f"{function.__name__}_", f"`{function.__name__}`, in place.")
+
+
+def in_place_of(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A function as a method that writes the result over its first argument."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # The derivative may need the old values.
+        result = function(self.clone() if mode.grad_enabled else self, *args, **kwargs)
+        check_result_fits(result._spec, self._spec)
+        return copy_(self, result)
 
     return named(method, f"{function.__name__}_", f"`{function.__name__}`, in place.")
 

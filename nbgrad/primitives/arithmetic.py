@@ -145,8 +145,7 @@ def floor_divide(x: Any, y: Any) -> Any:
 
 @pointwise(
     derivative=(lambda g: g, lambda g, x, y: -g * trunc_divide(x, y)),
-    check=needs_a_tensor,
-    **_division,
+    **{**_division, "numbers": ["y"]},
 )
 def fmod(x: Any, y: Any) -> Any:
     """The remainder of a division that rounds toward zero. It has the sign of ``input``."""

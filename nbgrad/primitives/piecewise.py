@@ -6,8 +6,8 @@ from typing import Any
 
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.kernels.expr import select
-from nbgrad.primitives.arithmetic import ORDERED
-from nbgrad.primitives.define import REAL, pointwise
+from nbgrad.primitives.arithmetic import ORDERED, sign
+from nbgrad.primitives.define import INT_TO_FLOAT, REAL, pointwise
 from nbgrad.primitives.logic import isfinite, where
 
 _rounding = pointwise(kinds=ORDERED)
@@ -41,6 +41,17 @@ def round_scaled(x: Any, up: Any, down: Any) -> Any:
     """One of the two powers of ten is 1. Neither is a fraction, as that would be inexact."""
     scaled = x * up / down
     return select(isfinite(scaled), scaled.rint() * down / up, x)
+
+
+@pointwise(
+    promote=INT_TO_FLOAT,
+    kinds=REAL,
+    numbers=["y"],
+    derivative=(lambda g, x, out: g * (sign(x) * sign(out)), None),
+)
+def copysign(x: Any, y: Any) -> Any:
+    """The magnitude of ``input`` with the sign of ``other``, which a zero has too."""
+    return x.copysign(y)
 
 
 def _shared_if_tied(g: Any, loses: Any, ties: Any) -> Any:

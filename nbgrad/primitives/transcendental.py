@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and trigonometry. `kernels.vecmath` computes them to within 2 ulp."""
+"""Exponentials, logarithms and trigonometry. `kernels.vecmath` states their accuracy."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from math import inf, pi
 from math import log as ln
 from typing import Any
 
+from nbgrad.core.dtypes import FLOATING
 from nbgrad.kernels.values import choose, parts
 from nbgrad.primitives.arithmetic import INEXACT, rsqrt
 from nbgrad.primitives.define import ALL, INT_TO_FLOAT, REAL, Operator, math, pointwise
 from nbgrad.primitives.logic import where
 
 
-def _function(name: str, meaning: str, slope: Callable[..., Any], kinds: Any = ALL) -> Operator:
+def from_library(name: str, meaning: str, slope: Callable[..., Any], kinds: Any = ALL) -> Operator:
     def body(x: Any) -> Any:
         return math(name, x)
 
@@ -21,22 +22,45 @@ def _function(name: str, meaning: str, slope: Callable[..., Any], kinds: Any = A
     return pointwise(promote=INT_TO_FLOAT, derivative=[slope], kinds=kinds)(body)
 
 
-exp = _function("exp", "The exponential", lambda g, out: g * out)
-expm1 = _function("expm1", "``exp(x) - 1``, accurate near zero,", lambda g, out: g * (out + 1))
-log2 = _function("log2", "The base-2 logarithm", lambda g, x: g / (x * ln(2)))
-log10 = _function("log10", "The base-10 logarithm", lambda g, x: g / (x * ln(10)))
-log1p = _function("log1p", "``log(1 + x)``, accurate near zero,", lambda g, x: g / (x + 1))
-sigmoid = _function("sigmoid", "The logistic function", lambda g, out: g * ((1 - out) * out))
-erf = _function("erf", "The error function", lambda g, x: g * (2 / pi**0.5 * exp(-(x * x))), REAL)
-sin = _function("sin", "The sine", lambda g, x: g * cos(x))
-cos: Operator = _function("cos", "The cosine", lambda g, x: -g * sin(x))
-tan = _function("tan", "The tangent", lambda g, out: g * (1 + out * out))
-asin = _function("asin", "The inverse sine", lambda g, x: g * rsqrt((1 - x) * (1 + x)))
-acos = _function("acos", "The inverse cosine", lambda g, x: -g * rsqrt((1 - x) * (1 + x)))
-atan = _function("atan", "The inverse tangent", lambda g, x: g / (1 + x * x))
-sinh = _function("sinh", "The hyperbolic sine", lambda g, x: g * cosh(x))
-cosh: Operator = _function("cosh", "The hyperbolic cosine", lambda g, x: g * sinh(x))
-tanh = _function("tanh", "The hyperbolic tangent", lambda g, out: g * (1 - out * out))
+exp = from_library("exp", "The exponential", lambda g, out: g * out)
+expm1 = from_library("expm1", "``exp(x) - 1``, accurate near zero,", lambda g, out: g * (out + 1))
+log2 = from_library("log2", "The base-2 logarithm", lambda g, x: g / (x * ln(2)))
+log10 = from_library("log10", "The base-10 logarithm", lambda g, x: g / (x * ln(10)))
+log1p = from_library("log1p", "``log(1 + x)``, accurate near zero,", lambda g, x: g / (x + 1))
+sigmoid = from_library("sigmoid", "The logistic function", lambda g, out: g * ((1 - out) * out))
+erf = from_library(
+    "erf", "The error function", lambda g, x: g * (2 / pi**0.5 * exp(-(x * x))), REAL
+)
+sin = from_library("sin", "The sine", lambda g, x: g * cos(x))
+cos: Operator = from_library("cos", "The cosine", lambda g, x: -g * sin(x))
+tan = from_library("tan", "The tangent", lambda g, out: g * (1 + out * out))
+asin = from_library("asin", "The inverse sine", lambda g, x: g * rsqrt((1 - x) * (1 + x)))
+acos = from_library("acos", "The inverse cosine", lambda g, x: -g * rsqrt((1 - x) * (1 + x)))
+atan = from_library("atan", "The inverse tangent", lambda g, x: g / (1 + x * x))
+sinh = from_library("sinh", "The hyperbolic sine", lambda g, x: g * cosh(x))
+cosh: Operator = from_library("cosh", "The hyperbolic cosine", lambda g, x: g * sinh(x))
+tanh = from_library("tanh", "The hyperbolic tangent", lambda g, out: g * (1 - out * out))
+asinh = from_library("asinh", "The inverse hyperbolic sine", lambda g, x: g * rsqrt(x * x + 1))
+acosh = from_library(
+    "acosh", "The inverse hyperbolic cosine", lambda g, x: g * (rsqrt(x - 1) * rsqrt(x + 1))
+)
+atanh = from_library(
+    "atanh", "The inverse hyperbolic tangent", lambda g, x: g / ((1 - x) * (1 + x))
+)
+
+
+@pointwise(promote=INT_TO_FLOAT, derivative=[lambda g, out: g * (out * ln(2))])
+def exp2(x: Any) -> Any:
+    """``2 ** input``."""
+    return exp(x * ln(2)) if x.dtype.is_complex else math("exp2", x)
+
+
+@pointwise(
+    kinds=[FLOATING], derivative=(lambda g, x, out: g * (x / out), lambda g, y, out: g * (y / out))
+)
+def hypot(x: Any, y: Any) -> Any:
+    """``sqrt(input ** 2 + other ** 2)``, without overflow."""
+    return math("hypot", x, y)
 
 
 def _per_squared_radius(value: Any, y: Any, x: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from numba import cuda
+from scipy import special
 
 from nbgrad.core.dtypes import int32
 from nbgrad.kernels.cuda.program import Program, Reader, Statement
@@ -45,6 +46,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "cast": lambda a: a,
     "fma": _fma,
     "erf": math.erf,
+    "erfc": math.erfc,
+    **{name: getattr(special, name) for name in ("erfcx", "erfinv", "erfcinv")},
+    "lgamma": lambda a: abs(a) if math.isinf(a) else special.gammaln(a),
     "pow": lambda a, b: np.power([a, a], [b, b])[0],  # for one exponent, NumPy takes shortcuts
     "from_half": lambda bits: bits.view(np.float16),
     "to_half": lambda value: np.float16(value).view(np.int16),

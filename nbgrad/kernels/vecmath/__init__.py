@@ -1,6 +1,7 @@
 """Branch-free elementary functions, which vectorise where calls to the C library cannot.
 
-Each is within 2 ulp in float32 and float64, and has C99's special values. Arguments that programs
+Each is within 2 ulp in float32 and float64, and has C99's special values. The inverse hyperbolic
+functions are within 3, and `lgamma` and the relatives of `erf` within 5. Arguments that programs
 seldom have, such as huge angles or subnormal logarithms, go to the C library one at a time and
 have its accuracy.
 """
@@ -14,6 +15,7 @@ from nbgrad.kernels.vecmath import (
     algebraic,
     error_function,
     exponential,
+    gamma,
     hyperbolic,
     logarithm,
     trigonometric,
@@ -38,7 +40,15 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "sinh": hyperbolic.sinh,
     "cosh": hyperbolic.cosh,
     "tanh": hyperbolic.tanh,
+    "asinh": hyperbolic.asinh,
+    "acosh": hyperbolic.acosh,
+    "atanh": hyperbolic.atanh,
     "erf": error_function.erf,
+    "erfc": error_function.erfc,
+    "erfcx": error_function.erfcx,
+    "erfinv": error_function.erfinv,
+    "erfcinv": error_function.erfcinv,
+    "lgamma": gamma.lgamma,
     "pow": algebraic.power,
     "hypot": algebraic.hypot,
     "fmod": algebraic.fmod,

@@ -1,6 +1,8 @@
-"""Hyperbolic functions, from the addition formulas at multiples of log(2)."""
+"""Hyperbolic functions, from the addition formulas at multiples of log(2), and their inverses."""
 
 from __future__ import annotations
+
+import math
 
 from nbgrad.kernels.expr import Expr, fma, libm, rarely, select
 from nbgrad.kernels.vecmath.arithmetic import (
@@ -12,6 +14,7 @@ from nbgrad.kernels.vecmath.arithmetic import (
 )
 from nbgrad.kernels.vecmath.coefficients import EXPM1, LN2, TANH
 from nbgrad.kernels.vecmath.exponential import LOG_2, reduce_precisely
+from nbgrad.kernels.vecmath.logarithm import log1p
 
 
 def _pieces(size: Expr) -> tuple[Expr, Expr, Expr, Expr, Expr]:
@@ -58,3 +61,25 @@ def tanh(x: Expr) -> Expr:
     half_power = (field << (form.fraction_bits + 1)).bitcast()  # 4^k / 2
     complement = (1 - t) / fma(half_power - 0.5, t, half_power + 0.5)
     return select(near, t, 1 - complement).copysign(x)
+
+
+def _has_a_square(size: Expr) -> Expr:
+    return size < 2.0 ** (FORMATS[size.dtype].bias // 2)
+
+
+def asinh(x: Expr) -> Expr:
+    size = abs(x)
+    usual = log1p(fma(size, size / (1 + fma(size, size, 1.0).sqrt()), size))
+    return rarely(~_has_a_square(size), libm("asinh", x), usual.copysign(x))
+
+
+def acosh(x: Expr) -> Expr:
+    excess = x - 1
+    usual = log1p(excess + fma(excess, excess, 2 * excess).sqrt())
+    return rarely(~((x >= 1) & _has_a_square(x)), libm("acosh", x), usual)
+
+
+def atanh(x: Expr) -> Expr:
+    size, twice = abs(x), 2 * abs(x)
+    usual = 0.5 * log1p(fma(twice, size / (1 - size), twice))
+    return select(size > 1, math.nan, usual).copysign(x)
