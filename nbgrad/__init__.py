@@ -276,6 +276,7 @@ from nbgrad.sparse.construction import (
     sparse_csc_tensor,
     sparse_csr_tensor,
 )
+from nbgrad.ufuncs import KernelError, guvectorize, vectorize
 
 __version__ = "0.1.0"
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import abc
 import ctypes
 import functools
+import math
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +24,9 @@ from nbgrad.core.spec import spec_of
 from nbgrad.kernels.cpu import jit, pool
 from nbgrad.kernels.cpu import tables as t
 from nbgrad.kernels.cpu.grid import RELEASE_GIL_ABOVE_NS, Grid, Stage, empty_grid
-from nbgrad.kernels.loop import NUMBER, POSITION, RESULT, Loop, Operand
+from nbgrad.kernels.loop import NUMBER, POSITION, RESULT, Loop, Operand, filling
+from nbgrad.kernels.routines.jobs import Arrangement, Job
+from nbgrad.kernels.routines.statements import Routine
 
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR = 94  # its place in NumPy's table of C functions, which is part of NumPy's ABI
@@ -160,7 +163,7 @@ def within(context: Any, launch: Launch) -> Launch:
     return run
 
 
-def _source(operand: Operand, memory: Memory) -> Source:
+def source_of(operand: Operand, memory: Memory) -> Source:
     if operand.kind == POSITION:
         return Source(byte_offset=operand.offset)
     if operand.kind == NUMBER:
@@ -223,7 +226,9 @@ def flat_prototype(length: int, dtype: DType, where: device) -> Array:
 def bind(stage: Stage, call: Call, memory: Memory, loop: Loop | None = None) -> Launch:
     """A launch with no prototype writes to an argument, and needs its ``loop`` to see overlap."""
     operands, prototype = stage.operands, call.prototype
-    sources = [_source(o, memory) if i in stage.used else Source() for i, o in enumerate(operands)]
+    sources = [
+        source_of(o, memory) if i in stage.used else Source() for i, o in enumerate(operands)
+    ]
     news = []
     if prototype is not None:
         news.append(New(memory, prototype._spec.span, prototype._spec.dtype, prototype))
@@ -260,6 +265,33 @@ class NativeBackend(Backend):
     @abc.abstractmethod
     def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
         """Empty if the product is to run as an ordinary reduction."""
+
+    def lanes_for(self, routine: Routine, elements: int, sizes: Any, varying: Any) -> int:
+        """How many elements of a batch to take as one, given the inputs that differ among them."""
+        return 1
+
+    @abc.abstractmethod
+    def arrange(
+        self,
+        routine: Routine,
+        elements: int,
+        sizes: Any,
+        lanes: int,
+        shared_bytes: int,
+        where: device,
+    ) -> Arrangement:
+        """``shared_bytes`` are those of the results that several elements add to."""
+
+    @abc.abstractmethod
+    def job_stage(self, job: Job, where: device) -> Stage: ...
+
+    def job_stages(self, job: Job, where: device) -> list[Stage]:
+        stages = []
+        for slot in sorted(job.shared):
+            flat = job.operands[slot]._replace(strides=(1,), reach=0)
+            zeroing = Loop(filling(flat.dtype), (job.operands[slot].reach + 1,), [flat])
+            stages += self.stages(zeroing, len(job.operands), where)
+        return [*stages, self.job_stage(job, where)] if math.prod(job.batch) else stages
 
     def compile(self, loop: Loop, call: Call) -> Launch:
         stages = self.stages(loop, call.argument_count, call.device)

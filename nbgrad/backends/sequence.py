@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbgrad.backends.base import Launch
-from nbgrad.backends.launch import New, Source, native_function, within
+from nbgrad.backends.base import Array, Launch
+from nbgrad.backends.launch import NativeBackend, New, Source, native_function, source_of, within
 from nbgrad.kernels.cpu import jit, pool
 from nbgrad.kernels.cpu import tables as t
 from nbgrad.kernels.cpu.grid import Grid, single_call
+from nbgrad.kernels.loop import POSITION, Operand
+from nbgrad.kernels.routines.jobs import Job
 
 ABSOLUTE = 0  # the first source, whose address is zero
 
@@ -34,6 +36,13 @@ class Step(NamedTuple):
     places: Sequence[Place]
     context: Any = None
     keep: Any = None
+
+
+def place_of(operand: Operand, places: Sequence[Place]) -> Place:
+    if operand.kind == POSITION:
+        return Place(ABSOLUTE, operand.offset)
+    slot, offset = places[operand.argument]
+    return Place(slot, offset + operand.offset * operand.dtype.itemsize)
 
 
 def address_of(storage: Any) -> int:
@@ -94,3 +103,19 @@ def bind(
     for context in sorted({step.context for step in steps} - {None}, key=id):
         launch = within(context, launch)
     return launch
+
+
+def bind_job(
+    backend: NativeBackend, job: Job, results: Sequence[Array], on_failure: Launch
+) -> Launch:
+    """A function from the job's inputs to new arrays like ``results``: the one, or a tuple."""
+    where = results[0]._spec.device
+    memory, count = backend.memory(where), len(job.routine.inputs)
+    news = [New(memory, each._spec.span, each._spec.dtype, each) for each in results]
+    stages = backend.job_stages(job, where)
+    news += [New(memory, *stage.scratch) for stage in stages if stage.scratch]
+    sources = [Source(), *(source_of(each, memory) for each in job.operands[:count])]
+    sources += [Source(t.FROM_RESULT, index) for index in range(len(news))]
+    places = [Place(slot, 0) for slot in range(1, len(sources))]
+    steps = [Step(each.grid, [place_of(o, places) for o in each.operands]) for each in stages]
+    return bind(steps, sources, news, count, on_failure, None)

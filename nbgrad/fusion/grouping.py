@@ -101,7 +101,7 @@ def _can_join(a: Group, b: Group) -> bool:
 
 class _Grouper:
     def __init__(self, units: Sequence[Unit]) -> None:
-        self.checked = set(ancestors([unit.node for unit in units if unit.node.kind is Kind.CHECK]))
+        self.checked = set(ancestors([unit.node for unit in units if unit.node.is_check]))
         self.makers: dict[Node, Group] = {}
         self.readers: dict[Node, list[tuple[Node, Operand]]] = defaultdict(list)
 
@@ -148,7 +148,7 @@ def grouped(units: Sequence[Unit]) -> list[Group]:
         grouper.place(unit)
     order, seen = [], set()
     roots = list(dict.fromkeys(grouper.makers.values()))
-    roots.sort(key=lambda group: group.first.node.kind is not Kind.CHECK)
+    roots.sort(key=lambda group: not group.first.node.is_check)
     stack = [(group, False) for group in reversed(roots)]
     while stack:
         group, is_ready = stack.pop()

@@ -20,6 +20,7 @@ from nbgrad.fusion.values import Buffer
 from nbgrad.graph.base import AnyTensor, aliases_of, make, tick
 from nbgrad.graph.engine import BackwardPass, Slots
 from nbgrad.graph.instance import compile_loop
+from nbgrad.graph.joint import JointNode, Result, attach_all
 from nbgrad.graph.modes import mode
 from nbgrad.graph.node import AccumulateGrad, Edge, Node, attach
 from nbgrad.graph.regions import CopySlices
@@ -28,6 +29,9 @@ from nbgrad.kernels.loop import RESULT
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
+
+
+_PLAIN_NODES = CopySlices, JointNode, Result  # which hold tensors only in `saved`
 
 
 def shifted(holder: Tensor, spec: Spec, nbytes: int) -> Tensor:
@@ -102,7 +106,7 @@ class Graph:
         """A copy of the node, with places for its parents."""
         if type(node) is AccumulateGrad:  # of a leaf that died with the trace
             return _Passage(())
-        if node.hooks is not None or (node.rule is None and type(node) is not CopySlices):
+        if node.hooks is not None or (node.rule is None and type(node) not in _PLAIN_NODES):
             raise Unrecordable("its result's history has a hook or an autograd.Function")
         pattern: Any = copy.copy(node)
         pattern.parents = tuple(self._places[parent] for parent in node.parents)
@@ -170,11 +174,7 @@ class History:
 
     def attach(self, outputs: Sequence[Tensor], inputs: Sequence[Any], kept: Any) -> None:
         node = _Call(self, [tensor._node for tensor in inputs], kept)
-        if len(outputs) == 1:
-            attach(outputs[0], node)
-        else:
-            for index, output in enumerate(outputs):
-                attach(output, _Result(node, index))
+        attach_all(outputs, node)
 
     def gradients(self, *tensors: Any, wanted: Any, parents: Any = None) -> tuple[Any, ...]:
         """From what was kept, and then a gradient or None for each output.
@@ -262,25 +262,3 @@ class _Call(Node):
         if mode.grad_enabled:
             return history.gradients(*self.saved, *seeds, wanted=wanted, parents=self.parents)
         return history.fused_gradients(*self.saved, *seeds, wanted=wanted)
-
-
-class _Result(Node):
-    """The node of one of several outputs."""
-
-    __slots__ = ("index",)
-
-    def __init__(self, call: _Call, index: int) -> None:
-        self._start([call])
-        self.index = index
-
-    def name(self) -> str:
-        return self.parents[0].name()
-
-    def edges(self) -> Sequence[Edge]:
-        return _TO_CALL
-
-    def pull(self, g: Any, unwanted: Container[Node]) -> Sequence[Any]:
-        return [Slots({self.index: g})]
-
-
-_TO_CALL: Any = [None]  # Slots need no edge

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nbgrad.fusion.assembly import Assembly, Leaf, Parts, fixed, without
 from nbgrad.fusion.grouping import Group
 from nbgrad.fusion.inlining import TRIVIAL, Use
-from nbgrad.fusion.nodes import Kind, Node, cost_of
+from nbgrad.fusion.nodes import Kind, Node, byte_range, cost_of
 from nbgrad.fusion.values import SPELLED_OUT
 from nbgrad.kernels.expr import Expr
 from nbgrad.kernels.loop import Fold, Loop, Store
@@ -116,6 +116,16 @@ def kernel_of(group: Group, kept: Collection[Node]) -> Kernel:
     return Kernel(loop._replace(recurs=True), builder.sources, [unit.node for unit in made], names)
 
 
+def _job_kernel(node: Node, parts: Mapping[Any, Node]) -> Kernel:
+    """A result that is not among the ``parts`` is written to memory that nothing reads."""
+    results = [
+        parts.get((node, slot)) or Node(Kind.EMPTY, node.device, byte_range((), operand)[1])
+        for slot, operand in enumerate(node.loop.operands)
+        if slot >= len(node.sources)
+    ]
+    return Kernel(node.loop, [*node.sources, *results], [node, *results], [node.name])
+
+
 def kernels_of(groups: Sequence[Group], wanted: Collection[Node]) -> list[Kernel]:
     kept = set(wanted)
     for group in groups:
@@ -123,4 +133,11 @@ def kernels_of(groups: Sequence[Group], wanted: Collection[Node]) -> list[Kernel
         for unit in group.units:
             kept.update(source for source, _ in unit.loads if source not in members)
             kept.update([unit.node.base] if unit.node.base else [])
-    return [kernel for group in groups if (kernel := kernel_of(group, kept)).made]
+    heads = [group.first.node for group in groups]
+    parts = {(node.sources[0], node.data): node for node in heads if node.kind is Kind.PART}
+    kernels = (
+        _job_kernel(node, parts) if node.kind is Kind.JOB else kernel_of(group, kept)
+        for node, group in zip(heads, groups)
+        if node.kind is not Kind.PART
+    )
+    return [kernel for kernel in kernels if kernel.made]

@@ -17,6 +17,7 @@ from nbgrad.kernels.loop import Body, Loop, Operand
 
 _count = itertools.count().__next__
 _WEIGHTS = {"call": 16, "div": 4, "rem": 4, "sqrt": 4, "constant": 0, "load": 0, "accumulated": 0}
+_WEIGHTS["routine"] = 130  # a loop: too dear to repeat, but not to inline
 
 
 class Kind(enum.Enum):
@@ -30,6 +31,8 @@ class Kind(enum.Enum):
     OTHER = "a scan or a scatter, which shares its kernel with nothing"
     PRODUCT = "a loop that can run as matrices; `data` has their shape, slots and strides"
     CALL = "a Python function of one tensor; `data` has it and the two specs"
+    JOB = "a user's routine over a batch, which has no memory; `data` is the job"
+    PART = "one of the results of its only source, a job; `data` is its slot there"
 
     __hash__ = object.__hash__
 
@@ -78,6 +81,10 @@ class Node:
     @property
     def is_plain_map(self) -> bool:
         return self.kind is Kind.MAP and self.base is None
+
+    @property
+    def is_check(self) -> bool:
+        return self.kind is Kind.CHECK or (self.kind is Kind.JOB and bool(self.data.routine.faults))
 
     def reads(self) -> Iterator[tuple[int, Node, Operand]]:
         for slot, source in enumerate(self.sources):

@@ -11,7 +11,7 @@ import numpy as np
 from nbgrad.backends import backend_of, sequence
 from nbgrad.backends.base import Array, Launch
 from nbgrad.backends.launch import NativeBackend, New, Source, number_source
-from nbgrad.backends.sequence import ABSOLUTE, Place, Step
+from nbgrad.backends.sequence import ABSOLUTE, Place, Step, place_of
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import OF_NUMBER, uint8
 from nbgrad.core.spec import Spec
@@ -26,7 +26,6 @@ from nbgrad.graph.base import make
 from nbgrad.graph.families.maps import copy_into
 from nbgrad.kernels.cpu import tables as t
 from nbgrad.kernels.cpu.grid import Stage
-from nbgrad.kernels.loop import POSITION, Operand
 
 
 class Output(NamedTuple):
@@ -57,6 +56,9 @@ class Program:
         wanted = [*(output.node for output in self.outputs), *effects]
         nodes = ancestors(wanted, given)
         self.kernels = kernels_of(grouped(Inliner(nodes, wanted, given).units()), wanted)
+        nodes += [
+            n for k in self.kernels for n in k.made if n.kind is Kind.EMPTY
+        ]  # unwanted results
         self.homes = homes_of(nodes, self.kernels, [each.node for each in self.outputs], given)
         self.arguments: list[Node] = []
         self.written: list[Node] = []  # those of them
@@ -80,7 +82,7 @@ class Program:
     @property
     def can_be_retried(self) -> bool:
         """Whether a check that fails leaves the inputs as they were."""
-        checks = [i for i, each in enumerate(self.kernels) if each.made[0].kind is Kind.CHECK]
+        checks = [i for i, each in enumerate(self.kernels) if each.made[0].is_check]
         earlier = self.kernels[: max(checks, default=0)]
         return all(self.homes[node].kind is not Kind.INPUT for k in earlier for node in k.made)
 
@@ -178,14 +180,15 @@ class Program:
         node, count = kernel.made[0], len(places)
         operands = [operand._replace(argument=i) for i, operand in enumerate(kernel.loop.operands)]
         if node.kind is Kind.CALL:
-            return [_calling(node, [_place(each, places) for each in operands])]
+            return [_calling(node, [place_of(each, places) for each in operands])]
         backend = native_backend(node.device)
         stages: list[Stage] = []
-        if node.kind is Kind.PRODUCT:
+        if node.kind is Kind.JOB:
+            stages = backend.job_stages(node.data._replace(operands=operands), node.device)
+        elif node.kind is Kind.PRODUCT:
             stages = backend.product_stages(node.product(operands), count, node.device)
-        stages = stages or backend.stages(
-            kernel.loop._replace(operands=operands), count, node.device
-        )
+        if not stages and node.kind is not Kind.JOB:
+            stages = backend.stages(kernel.loop._replace(operands=operands), count, node.device)
         steps = []
         for stage in stages:
             if stage.scratch:  # later stages find it as one more argument, and this one as RESULT
@@ -194,16 +197,9 @@ class Program:
                 places.append(place)
                 releases.append(release)
             steps.append(
-                Step(stage.grid, [_place(o, places) for o in stage.operands], stage.context)
+                Step(stage.grid, [place_of(o, places) for o in stage.operands], stage.context)
             )
         return steps
-
-
-def _place(operand: Operand, places: Sequence[Place]) -> Place:
-    if operand.kind == POSITION:
-        return Place(ABSOLUTE, operand.offset)
-    slot, offset = places[operand.argument]
-    return Place(slot, offset + operand.offset * operand.dtype.itemsize)
 
 
 def _calling(node: Node, places: Sequence[Place]) -> Step:

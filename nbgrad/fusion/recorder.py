@@ -19,7 +19,7 @@ from nbgrad.fusion.script import Script
 from nbgrad.fusion.values import Buffer, Values, unchecked
 from nbgrad.graph.base import make, version_of
 from nbgrad.graph.base import tick as now
-from nbgrad.graph.capture import Gate, set_recorder
+from nbgrad.graph.capture import Gate, JobGate, set_recorder
 from nbgrad.graph.node import Node as GraphNode
 from nbgrad.kernels.dims import work_of
 from nbgrad.kernels.loop import NUMBER, RESULT, TENSOR, Body, Loop, Operand
@@ -85,6 +85,13 @@ class Recorder:
         """
         return group[name]
 
+    def depend_on(self, holds: Callable[[], bool]) -> None:
+        """What is recorded next is right only while a condition on Python's state holds."""
+
+    def peek(self, tensor: Tensor) -> Tensor:
+        """A copy with the values that a tensor has this time. A check must cover other times."""
+        raise Unrecordable("it needs a tensor's values")
+
     def settle(self) -> None:
         """The library is making state that later calls will find."""
 
@@ -143,6 +150,28 @@ class Recorder:
         node.name, node.data = name, (function, spec, result)
         self.values.note_read(buffer.value)
         return make(result, Buffer(node, result.dtype))
+
+    def launch_job(self, gate: JobGate, arguments: Sequence[Any]) -> Any:
+        where, operands, sources = gate.results[0].device, list(gate.job.operands), []
+        for slot, argument in enumerate(arguments):
+            if operands[slot].kind == NUMBER:
+                sources.append(self._number(argument))
+            elif (buffer := self._buffer_of(argument, where)) is None:
+                return gate.run(*arguments)
+            else:
+                operands[slot] = operands[slot]._replace(offset=argument._offset)
+                sources.append(buffer.value)
+                self.values.note_read(buffer.value)
+        node = Node(Kind.JOB, where, 0, gate.job)
+        node.loop, node.sources, node.name = Loop(_NO_BODY, (), operands), sources, gate.name
+        if node.is_check and not self._passes(node):
+            return gate.run(*arguments)
+        results = []
+        for slot, spec in enumerate(gate.results, len(arguments)):
+            part = Node(Kind.PART, where, spec.span * spec.dtype.itemsize, slot)
+            part.loop, part.sources = Loop(_NO_BODY, (), [operands[slot]]), [node]
+            results.append(make(spec, Buffer(part, spec.dtype)))
+        return results[0] if len(results) == 1 else tuple(results)
 
     def launch(self, gate: Gate, arguments: Sequence[Any]) -> Any:
         prototype, loop = gate.call.prototype, _squeezed(gate.loop)

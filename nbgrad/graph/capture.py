@@ -13,10 +13,12 @@ from typing import Any
 from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Launch, Product
 from nbgrad.backends.launch import switch
+from nbgrad.backends.sequence import bind_job
 from nbgrad.core.spec import Spec
-from nbgrad.graph.base import note_new_tensors
+from nbgrad.graph.base import make, note_new_tensors
 from nbgrad.graph.modes import mode
 from nbgrad.kernels.loop import Loop
+from nbgrad.kernels.routines.jobs import Job
 
 _is_recording = bytearray(8)  # in any thread: read by every launch, in native code
 _recording_threads: set[int] = set()
@@ -69,6 +71,23 @@ def gated(loop: Loop, call: Call, product: Product | None = None) -> Launch:
     if call.device.type == "meta":
         return backend_of(call.device).compile(loop, call)
     return Gate(loop, call, product).launch()
+
+
+class JobGate(Switch):
+    """Operand ``i`` of the job is argument ``i``, or one of the results after the arguments."""
+
+    def __init__(self, name: str, job: Job, results: Sequence[Spec], on_failure: Launch) -> None:
+        super().__init__()
+        self.name, self.job, self.results, self.on_failure = name, job, results, on_failure
+
+    def build(self) -> Launch:
+        backend: Any = backend_of(self.results[0].device)
+        return bind_job(
+            backend, self.job, [make(each, None) for each in self.results], self.on_failure
+        )
+
+    def record(self, recorder: Any, arguments: Sequence[Any]) -> Any:
+        return recorder.launch_job(self, arguments)
 
 
 def opaque(name: str, function: Callable[[Any], Any], result: Spec) -> Launch:

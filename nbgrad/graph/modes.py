@@ -12,6 +12,7 @@ class _Mode(threading.local):
     inference = False
     intercepting = True  # whether subclasses' `__torch_function__` is consulted
     recorder: Any = None  # what takes this thread's launches, while `compile` traces it
+    on_elements: Any = None  # what sees each pointwise operator that is applied to expressions
     planning = ""  # the operator whose plan is being made
 
 

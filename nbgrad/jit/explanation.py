@@ -18,12 +18,12 @@ from nbgrad.jit.tracer import Tracer, spared
 from nbgrad.kernels.loop import TENSOR
 from nbgrad.kernels.text import source_of
 
-_KINDS = {Kind.PRODUCT: "product", Kind.CHECK: "check", Kind.CALL: "call"}
+_KINDS = {Kind.PRODUCT: "product", Kind.CHECK: "check", Kind.CALL: "call", Kind.JOB: "loop"}
 
 
 @dataclass(frozen=True)
 class KernelReport:
-    kind: str  # map, reduce, scan, scatter, product, check or call
+    kind: str  # map, reduce, scan, scatter, product, check, call, or a user's loop
     device: str
     shape: tuple[int, ...]
     operators: tuple[str, ...]  # that were fused into it
@@ -104,7 +104,9 @@ def _report(kernel: Kernel, seconds: float, makers: dict[Node, int]) -> KernelRe
     kind = _KINDS.get(node.kind) or ("scatter" if loop.body.scatters else usual)
     touched = [each for each, at in zip(loop.operands, kernel.places) if at and each.kind == TENSOR]
     whole = {
-        each: each.reach + 1 if kind == "call" else node.size for each in touched if each.reach
+        each: each.reach + 1 if kind in ("call", "loop") else node.size
+        for each in touched
+        if each.reach
     }
     nbytes = sum(whole.get(e, footprint(loop.shape, e)) * e.dtype.itemsize for e in touched)
     needs = [*kernel.places, *(each.base for each in kernel.made)]
@@ -112,11 +114,11 @@ def _report(kernel: Kernel, seconds: float, makers: dict[Node, int]) -> KernelRe
     return KernelReport(
         kind,
         str(node.device),
-        loop.shape,
+        node.data.batch if kind == "loop" else loop.shape,
         tuple(kernel.names),
         nbytes,
         seconds,
-        source_of(loop),
+        node.data.routine.text if kind == "loop" else source_of(loop),
         after,
     )
 

@@ -248,44 +248,61 @@ class Tracer(Recorder):
         return self.variable(float(value), lambda script: expression)
 
     def settle(self) -> None:
-        self.fills_cache = False  # which may never end
         self._is_settling = True
+
+    def depend_on(self, holds: Callable[[], bool]) -> None:
+        self.state.require(self.script.call(holds))
+
+    def peek(self, tensor: Tensor) -> Tensor:
+        buffer = tensor._storage
+        if type(buffer) is Buffer and self._can_work_out(buffer.value):
+            (whole,) = self._work_out([Output(buffer.value, flat_spec(buffer.value, buffer.dtype))])
+            return make(tensor._spec, whole._storage, tensor._offset)
+        return tensor
 
     def pin_offsets(self) -> None:
         self._pins_offsets = True
+
+    def _can_work_out(self, node: Node) -> bool:
+        self._known = {each: value for each, value in self._known.items() if each.successor is None}
+        cone = ancestors([node], self._known)
+        if any(each.base is not None and each.base.kind is Kind.INPUT for each in cone):
+            self.interrupt("it checks an index or a divisor that depends on a write to an input")
+        return self.reason is None
 
     def _passes(self, check: Node) -> bool:
         """Checks run at once, so that an error is raised where eager code would raise it."""
         if check in self.checks:
             return True
-        self._known = {node: value for node, value in self._known.items() if node.successor is None}
-        cone = ancestors([check], self._known)
-        if any(node.base is not None and node.base.kind is Kind.INPUT for node in cone):
-            self.interrupt("it checks an index or a divisor that depends on a write to an input")
+        if not self._can_work_out(check):
             return False
         outputs: list[Output] = []
-        if (
-            len(cone) > _SMALL_CHECK
-        ):  # keep what the next check may need, or time would be quadratic
+        cone = ancestors([check], self._known)
+        if len(cone) > _SMALL_CHECK:  # keep what the next check may need, or time is quadratic
             alive = {each._storage.value: each._storage.dtype for each in self._pending()}
             kept = [n for n in cone if n in alive and n.sources and n not in self._known]
             outputs = [Output(node, flat_spec(node, alive[node])) for node in kept]
-        following = sys.gettrace()
-        sys.settrace(None)  # it would slow the compiler
-        try:
-            results = self.directly(self._try, outputs, check)
-        finally:
-            sys.settrace(following)
+        results = self._work_out(outputs, check)
         if results is False:
             self.interrupt("an index or a divisor was bad", is_passing=True)
             return False
         self._known.update(zip((each.node for each in outputs), results))
         return super()._passes(check)
 
-    def _try(self, outputs: list[Output], check: Node) -> Any:
-        program = Program(outputs, [check], self._known)
-        results = program.launch(lambda *arguments: False)(*program.first_arguments())
-        return results if results is False else program.listed(results)
+    def _work_out(self, outputs: list[Output], *checks: Node) -> Any:
+        """The outputs' values, or False if a check fails."""
+
+        def run() -> Any:
+            program = Program(outputs, checks, self._known)
+            results = program.launch(lambda *arguments: False)(*program.first_arguments())
+            return results if results is False else program.listed(results)
+
+        following = sys.gettrace()
+        sys.settrace(None)  # it would slow the compiler
+        try:
+            return self.directly(run)
+        finally:
+            sys.settrace(following)
 
     # Succeeding.
 

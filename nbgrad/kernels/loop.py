@@ -189,6 +189,12 @@ def copying(dtype: DType) -> Body:
     return Body(tuple(map(Store, places(1, dtype), places(0, dtype))))
 
 
+@functools.cache
+def filling(dtype: DType) -> Body:
+    """The body that sets operand 0 to zero."""
+    return Body(write(0, cast(0, dtype), dtype))
+
+
 def rounded(value: Value, dtype: DType) -> Any:
     """``value`` as it would be after a trip through memory of ``dtype``."""
     result = cast(value, dtype)

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 
 from nbgrad.kernels.expr import Expr, walk
 from nbgrad.kernels.loop import Loop, Store
 
-_INFIX = dict(
-    zip(
-        [
-            "add",
-            "sub",
-            "mul",
-            "div",
-            "rem",
-            "and",
-            "or",
-            "xor",
-            "shl",
-            "shr",
-            "lt",
-            "le",
-            "eq",
-            "ne",
-        ],
-        ["+", "-", "*", "/", "%", "&", "|", "^", "<<", ">>", "<", "<=", "==", "!="],
-    )
-)
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "rem": "%", "and": "&", "or": "|"}
+_INFIX |= {"xor": "^", "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+
+
+def operation(node: Expr, args: Sequence[str]) -> str:
+    if node.op in _INFIX:
+        return f" {_INFIX[node.op]} ".join(args)
+    if node.op == "item":
+        return f"{args[0]}[{node.detail}]"
+    named = {"cast": node.dtype.name, "call": node.detail, "routine": f"loop_{node.detail!r:.16}"}
+    return f"{named.get(node.op, node.op)}({', '.join(args)})"
 
 
 def source_of(loop: Loop) -> str:
@@ -45,12 +36,7 @@ def source_of(loop: Loop) -> str:
         return index if node.op == "position" else f"a{slot}[{index}]{suffix}"
 
     def spelled(node: Expr, args: Sequence[str]) -> str:
-        if node.op in _INFIX:
-            return f" {_INFIX[node.op]} ".join(args)
-        if node.op in ("load", "position"):
-            return place(node, args)
-        function = {"cast": node.dtype.name, "call": node.detail}.get(node.op, node.op)
-        return f"{function}({', '.join(args)})"
+        return place(node, args) if node.op in ("load", "position") else operation(node, args)
 
     def evaluate(roots: Sequence[Expr], indent: str, incoming: Sequence[str] = ()) -> list[str]:
         for node in walk(roots, names):
@@ -86,4 +72,6 @@ def source_of(loop: Loop) -> str:
         lines.append(f"{inner}{totals} = {', '.join(combined)}")
         store(body.beside, inner)
     store(body.stores, inner if loop.scans else outer)
+    for routine in dict.fromkeys(node.detail for node in body.nodes if node.op == "routine"):
+        lines += [f"loop_{routine!r:.16}:", textwrap.indent(routine.text, "    ")]
     return "\n".join(lines)

@@ -10,6 +10,7 @@ from nbgrad.core.spec import Key, Spec
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import Map
 from nbgrad.graph.families.pointwise import ALL, REAL, Pointwise, Promotion
+from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import Writes
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import compute_into
@@ -32,6 +33,7 @@ class Operator(Protocol):
 
     __name__: str
     in_place: Callable[..., Tensor]  # writes to its first operand
+    definition: Pointwise
     primitive: Primitive
     writes: Writes
 
@@ -50,9 +52,9 @@ def _inline(definition: Pointwise, operands: Sequence[Any]) -> Any:
     promoted = [name not in definition.exact for name in definition.operands]
     values = [o for o, votes in zip(operands, promoted) if votes and isinstance(o, (Expr, Complex))]
     dtype = max((value.dtype for value in values), key=lambda dtype: dtype.kind)
-    return definition.body(
-        *(cast(o, dtype) if votes else o for o, votes in zip(operands, promoted))
-    )
+    operands = [cast(o, dtype) if votes else o for o, votes in zip(operands, promoted)]
+    value = definition.body(*operands)
+    return value if mode.on_elements is None else mode.on_elements(definition, operands, value)
 
 
 def pointwise(
@@ -106,6 +108,7 @@ def pointwise(
         for each in (function, in_place):
             each.__module__, each.intercepts = body.__module__, True
         function.in_place, function.primitive, function.writes = in_place, primitive, writes
+        function.definition = definition
         return function
 
     return decorate

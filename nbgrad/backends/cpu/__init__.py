@@ -12,9 +12,12 @@ from nbgrad.backends.cpu import matmul, memory
 from nbgrad.backends.launch import Memory, NativeBackend
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.cpu import jobs
 from nbgrad.kernels.cpu.grid import Stage
 from nbgrad.kernels.cpu.schedule import schedule
 from nbgrad.kernels.loop import Loop
+from nbgrad.kernels.routines.jobs import Arrangement, Job
+from nbgrad.kernels.routines.statements import Routine
 
 
 class CpuBackend(NativeBackend):
@@ -43,6 +46,23 @@ class CpuBackend(NativeBackend):
 
     def stages(self, loop: Loop, argument_count: int, where: device) -> list[Stage]:
         return schedule(loop, argument_count)
+
+    def lanes_for(self, routine: Routine, elements: int, sizes: Any, varying: Any) -> int:
+        return jobs.lanes_for(routine, elements, sizes, varying)
+
+    def arrange(
+        self,
+        routine: Routine,
+        elements: int,
+        sizes: Any,
+        lanes: int,
+        shared_bytes: int,
+        where: device,
+    ) -> Arrangement:
+        return jobs.arrange(routine, elements, sizes, lanes, shared_bytes)
+
+    def job_stage(self, job: Job, where: device) -> Stage:
+        return jobs.stage_of(job)
 
     def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
         stage = matmul.stage_of(product)

@@ -15,6 +15,8 @@ from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu.grid import Stage
 from nbgrad.kernels.loop import Loop
+from nbgrad.kernels.routines.jobs import Arrangement, Job
+from nbgrad.kernels.routines.statements import Routine
 
 
 class _Current(threading.local):
@@ -68,6 +70,24 @@ class CudaBackend(NativeBackend):
         from nbgrad.backends.cuda import matmul
 
         return matmul.stages(gpu_at(where), product, argument_count)
+
+    def arrange(
+        self,
+        routine: Routine,
+        elements: int,
+        sizes: Any,
+        lanes: int,
+        shared_bytes: int,
+        where: device,
+    ) -> Arrangement:
+        from nbgrad.kernels.cuda import jobs
+
+        return jobs.arrange(routine, elements, sizes, gpu_at(where).geometry)
+
+    def job_stage(self, job: Job, where: device) -> Stage:
+        from nbgrad.backends.cuda import launches
+
+        return launches.job_stage(gpu_at(where), job)
 
     def argsort_rows(self, storage: Storage, rows: int, length: int) -> Storage:
         from nbgrad.backends.cuda import launches

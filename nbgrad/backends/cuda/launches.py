@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from nbgrad.backends import launch
@@ -14,11 +15,12 @@ from nbgrad.core.dtypes import FROM_NUMPY, bfloat16, int64
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.cpu import jit
 from nbgrad.kernels.cpu import tables as t
-from nbgrad.kernels.cpu.grid import Stage, single_call
-from nbgrad.kernels.cuda import sort
+from nbgrad.kernels.cpu.grid import Grid, Stage, single_call
+from nbgrad.kernels.cuda import jobs, sort
 from nbgrad.kernels.cuda.program import Program
 from nbgrad.kernels.cuda.schedule import Step, schedule
-from nbgrad.kernels.loop import Loop
+from nbgrad.kernels.loop import NUMBER, Loop
+from nbgrad.kernels.routines.jobs import Job, addressing
 
 LAUNCH_NS = 3000
 
@@ -43,21 +45,44 @@ def _loaded(gpu: Gpu, program: Program) -> int:
     return gpu.load(program)
 
 
+def _grid(
+    gpu: Gpu, program: Program, blocks: int, passings: Sequence[Any], operands: int, can_fail: bool
+) -> Grid:
+    if len(passings) > t.MAX_PARAMETERS:
+        raise RuntimeError(f"a CUDA kernel takes at most {t.MAX_PARAMETERS} sizes and strides")
+    handles = gpu.handles
+    table = call_header(gpu, handles.launch)
+    table += [_loaded(gpu, program), blocks, program.threads, handles.stream]
+    table += [handles.synchronize, handles.flags if can_fail else 0, len(passings)]
+    table += [word for passing in passings for word in passing]
+    # A kernel that can fail is waited for, and other threads may as well run meanwhile.
+    nanoseconds = math.inf if can_fail else LAUNCH_NS
+    return single_call(host_kernel("launch_kernel"), operands, table, nanoseconds)
+
+
 def stage_of(gpu: Gpu, step: Step) -> Stage:
     frame, job, operands, scratch = step
-    handles, body = gpu.handles, frame.kernel.body
-    if len(frame.passings) > t.MAX_PARAMETERS:
-        raise RuntimeError(f"a CUDA kernel takes at most {t.MAX_PARAMETERS} sizes and strides")
-    table = call_header(gpu, handles.launch)
-    table += [_loaded(gpu, frame.program), job.blocks, frame.program.threads, handles.stream]
-    table += [handles.synchronize, handles.flags if body.can_fail else 0, len(frame.passings)]
-    for way, operand, datum in frame.passings:
-        table += [way, operand, datum if isinstance(datum, int) else datum(job)]
-    # A kernel that can fail is waited for, and other threads may as well run meanwhile.
-    nanoseconds = math.inf if body.can_fail else LAUNCH_NS
-    grid = single_call(host_kernel("launch_kernel"), len(operands), table, nanoseconds)
+    body = frame.kernel.body
+    passings = [(way, at, d if isinstance(d, int) else d(job)) for way, at, d in frame.passings]
+    grid = _grid(gpu, frame.program, job.blocks, passings, len(operands), body.can_fail)
     used = {passing.operand for passing in frame.passings} | body.used
     return Stage(grid, operands, used, body.written, scratch)
+
+
+def job_stage(gpu: Gpu, job: Job) -> Stage:
+    workers = job.arrangement.workers
+    pattern, sizes, operands, scratch = addressing(job, workers)
+    sizes["workers"] = workers
+    by_value = frozenset(
+        i for i, each in enumerate(operands) if each.on_host or each.kind == NUMBER
+    )
+    kernel = jobs.kernel_of(pattern, by_value, gpu.geometry)
+    passings = [
+        (way, at, sizes[d] if way == t.AS_CONSTANT else d) for way, at, d in kernel.passings
+    ]
+    blocks = -(-workers // kernel.program.threads)
+    grid = _grid(gpu, kernel.program, blocks, passings, len(operands), bool(job.routine.faults))
+    return Stage(grid, operands, (), (), scratch)
 
 
 def stages(gpu: Gpu, loop: Loop, argument_count: int) -> list[Stage]:

@@ -47,7 +47,10 @@ def _toolchain() -> bytes:
     if numba is None or numba.origin is None:
         raise ModuleNotFoundError("nbgrad compiles its kernels with numba, which is not installed")
     facts = f"{sys.version} {llvmlite.__version__} {target.DESCRIPTION}"
-    sources = [Path(numba.origin).with_name("_version.py"), *Path(__file__).parent.glob("*.py")]
+    kernels = Path(__file__).parents[1]
+    folders = "cpu", "routines", "vecmath"  # a routine's math functions are written out as emitted
+    sources = [path for folder in folders for path in (kernels / folder).glob("*.py")]
+    sources.append(Path(numba.origin).with_name("_version.py"))
     return cache.fingerprint(facts, sources)
 
 

@@ -10,6 +10,7 @@ from nbgrad.kernels import narrow, vecmath
 from nbgrad.kernels.cpu import jit, target
 from nbgrad.kernels.expr import listing, walk
 from nbgrad.kernels.loop import Body
+from nbgrad.kernels.routines.jobs import USUAL_TURNS
 
 BUFFERED_COLUMNS = 4096  # the widest tile for nests that keep a row on the stack
 STAGED_COLUMNS = 256  # the widest tile for a kernel with transposed operands
@@ -21,6 +22,7 @@ class Lowered(NamedTuple):
     body: Body
     listing: str
     operations: int
+    has_loops: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -29,10 +31,12 @@ def lower(body: Body) -> Lowered:
     if not target.CONVERTS_FLOAT16:
         body = body.rewritten(narrow.with_integers)
     weights = {"constant": 0, "load": 0, "div": 8, "rem": 8, "sqrt": 8, "libm": 200}
+    weights["routine"] = USUAL_TURNS
     return Lowered(
         body,
         listing(body.roots()),
         operations=sum(weights.get(node.op, 1) for node in walk(body.roots(), rare=False)),
+        has_loops=any(node.op == "routine" for node in body.nodes),
     )
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from nbgrad.core.dtypes import float32
-from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, suffix, vector_of, vector_type
+from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, vector_of, vector_type
 from nbgrad.kernels.cpu.kernel import Kernel
+from nbgrad.kernels.cpu.routines import Emitter
+from nbgrad.kernels.cpu.vectors import Vectors
 from nbgrad.kernels.expr import Expr, walk
-from nbgrad.kernels.instructions import BASIC, EXACT_FUNCTIONS, emit_basic
 from nbgrad.kernels.loop import Store
 
 
@@ -50,77 +50,33 @@ class Row:
         self.uniform = {id(node): value for node, value in zip(steady, values)}
 
 
-class Lanes:
+class Lanes(Vectors):
     """``width`` elements of a row from ``column`` on; with a ``mask``, only some of them."""
 
     def __init__(self, row: Row, column: Any, width: int, mask: Any = None) -> None:
-        self.row, self.column, self.width, self.mask = row, column, width, mask
-        self.frame = row.frame
-        self.build = row.frame.build
+        super().__init__(row.frame.build, width, mask)
+        self.row, self.column, self.frame = row, column, row.frame
         self.values = {key: self.build.splat(value, width) for key, value in row.uniform.items()}
         self.bound: dict[str, Sequence[Any]] = {}  # the values of a fold's placeholders
 
-    def evaluate(self, roots: Sequence[Expr]) -> list[Any]:
-        for node in walk(roots, self.values, rare=False):
-            if id(node) not in self.values:
-                self.values[id(node)] = self._emit(node)
-        return [self.values[id(root)] for root in roots]
-
     def _emit(self, node: Expr) -> Any:
-        op, code = node.op, self.build.ir
-        kind = vector_type(node.dtype, self.width)
-        if op == "rarely":
-            return self._rarely(*node.args)
-        args = [self.values[id(arg)] for arg in node.args]
-        if op in BASIC:
-            return emit_basic(code, node, args, lambda dtype: vector_type(dtype, self.width))
-        if op in EXACT_FUNCTIONS:
-            return self.build.call(f"llvm.{op}.{suffix(kind)}", kind, *args)
-        if op in self.bound:
-            return self.bound[op][node.detail]
-        match op:
-            case "constant":
-                return self.build.splat(kind.element(node.detail), self.width)
+        if node.op in self.bound:
+            return self.bound[node.op][node.detail]
+        code = self.build.ir
+        match node.op:
             case "load":
                 return self._load(node)
             case "position":
                 return self._addresses(node)
-            case "from_half":
-                return code.fpext(
-                    code.bitcast(args[0], ir.VectorType(ir.HalfType(), self.width)), kind
-                )
-            case "to_half":
-                return code.bitcast(
-                    code.fptrunc(args[0], ir.VectorType(ir.HalfType(), self.width)), kind
-                )
-            case "libm":
-                return self._each_lane(node.detail + ("f" if node.dtype is float32 else ""), args)
             case "require":
-                broken = self.build.any_lane(self._active(code.not_(args[0])))
+                holds, value = self.evaluate(node.args)
+                broken = self.build.any_lane(self._active(code.not_(holds)))
                 code.store(code.or_(code.load(self.frame.failed), broken), self.frame.failed)
-                return args[1]
-        raise NotImplementedError(f"no CPU code for the operation {op!r}")
-
-    def _active(self, condition: Any) -> Any:
-        return condition if self.mask is None else self.build.ir.and_(condition, self.mask)
-
-    def _each_lane(self, function: str, args: Sequence[Any]) -> Any:
-        code = self.build.ir
-        result = self.build.variable(args[0])
-        with self.build.loop(0, self.width) as lane:
-            scalars = [code.extract_element(arg, lane) for arg in args]
-            value = self.build.call(function, scalars[0].type, *scalars)
-            code.store(code.insert_element(code.load(result), value, lane), result)
-        return code.load(result)
-
-    def _rarely(self, condition: Expr, rare: Expr, usual: Expr) -> Any:
-        code = self.build.ir
-        chosen, fallback = self.values[id(condition)], self.values[id(usual)]
-        result, outside = self.build.variable(fallback), dict(self.values)
-        with code.if_then(self.build.any_lane(self._active(chosen)), likely=False):
-            code.store(code.select(chosen, self.evaluate([rare])[0], fallback), result)
-        self.values = outside
-        return code.load(result)
+                return value
+            case "routine":
+                emitter = Emitter(self.build, self.width, node.detail, self.mask)
+                return emitter.results(self.evaluate(node.args))
+        return super()._emit(node)
 
     def _is_scattered(self, place: Expr) -> bool:
         return bool(place.args) and id(place.args[0]) not in self.row.uniform

@@ -43,6 +43,10 @@ class Nest:
     def vectors(self, start: Any = 0) -> Iterator[tuple[Any, Any]]:
         """Emit the caller's code for the whole vectors of a row, then for a masked last one."""
         build = self.build
+        if self.frame.kernel.lowered.has_loops:  # too long to have twice, and masked anyway
+            with build.loop(start, self.columns, self.lanes) as column:
+                yield column, build.first_lanes(build.sub(self.columns, column), self.lanes)
+            return
         whole = build.round_down(self.columns, self.lanes)
         with build.loop(start, whole, self.lanes) as column:
             yield column, None

@@ -5,24 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from nbgrad.core.dtypes import float32, float64, int64
 from nbgrad.kernels.cuda import atomics
 from nbgrad.kernels.cuda.frame import Frame, Site
-from nbgrad.kernels.expr import Expr, call, select, walk
+from nbgrad.kernels.cuda.routines import Translator, for_gpu
+from nbgrad.kernels.expr import Expr, walk
 from nbgrad.kernels.loop import Store
 
 Parts: TypeAlias = Sequence[Expr]  # the real components of a value
-
-
-def for_gpu(node: Expr, args: Sequence[Expr]) -> Expr:
-    """The operation on other operands, in terms that a GPU has."""
-    if node.op == "rarely":
-        return select(*args)
-    if node.op == "call" and node.detail == "sigmoid":
-        return 1 / (1 + call("exp", -args[0]))
-    return Expr(node.op, node.dtype, tuple(args), node.detail) if args else node
 
 
 class Elements:
@@ -34,7 +26,7 @@ class Elements:
     def __init__(self, frame: Frame, sites: Sequence[Site], width: int = 1) -> None:
         self.frame, self.program, self.sites, self.width = frame, frame.program, sites, width
         self.lanes = range(len(sites) * width)
-        self.values: dict[int, list[Expr]] = {}  # by a node's id, then by lane
+        self.values: dict[int, list[Any]] = {}  # by a node's id, then by lane
         self.loaded: dict[tuple[int, ...], list[Parts]] = {}
         self.totals: Sequence[Parts] = ()  # of the fold, by lane
 
@@ -44,7 +36,7 @@ class Elements:
             self.values[id(node)] = self._in_each_lane(node)
         return [[self.values[id(root)][lane] for root in roots] for lane in self.lanes]
 
-    def _in_each_lane(self, node: Expr) -> list[Expr]:
+    def _in_each_lane(self, node: Expr) -> list[Any]:
         frame = self.frame
         if self._is_by_value(node):  # left as it is until its use shows which width to pass
             return [node for _ in self.lanes]
@@ -56,6 +48,8 @@ class Elements:
             offsets = (frame.offset(operand, site) for site in self.sites)
             each = (first + step * k for first in offsets for k in range(self.width))
             return [frame.start(operand) + offset.cast(int64) for offset in each]
+        if node.op == "item":
+            return [results[node.detail] for results in self.values[id(node.args[0])]]
         if node.op == "accumulated":
             return [total[node.detail] for total in self.totals]
         if node.op == "cast" and self._is_by_value(node.args[0]):  # noqa: SIM102
@@ -66,6 +60,8 @@ class Elements:
             with self.program.when(~functools.reduce(Expr.__and__, args[0])):
                 frame.report_failure()
             return args[1]
+        if node.op == "routine":  # for each lane, its results
+            return [Translator(self.program, node.detail).results(each) for each in zip(*args)]
         if all(each is arg[0] for arg in args for each in arg):
             return [for_gpu(node, [arg[0] for arg in args])] * len(self.lanes)
         return [for_gpu(node, operands) for operands in zip(*args)]

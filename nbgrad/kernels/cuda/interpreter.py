@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 import sys
@@ -49,10 +50,15 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "erfc": math.erfc,
     **{name: getattr(special, name) for name in ("erfcx", "erfinv", "erfcinv")},
     "lgamma": lambda a: abs(a) if math.isinf(a) else special.gammaln(a),
+    "tgamma": special.gamma,
     "pow": lambda a, b: np.power([a, a], [b, b])[0],  # for one exponent, NumPy takes shortcuts
     "from_half": lambda bits: bits.view(np.float16),
     "to_half": lambda value: np.float16(value).view(np.int16),
 }
+
+
+class _Exit(Exception):
+    """A thread ends early."""
 
 
 class _Thread(Reader):
@@ -107,6 +113,9 @@ class _Thread(Reader):
     def store(self, statement: Statement, address: Any, *values: Any) -> None:
         self._at(statement, address, values[0].dtype, len(values))[:] = values
 
+    def exit(self, statement: Statement) -> None:
+        raise _Exit
+
     def barrier(self, statement: Statement) -> None:
         self.context["barrier"]()
 
@@ -144,7 +153,7 @@ def _kernel(program: Program, arguments: Sequence[Any], memory: Memory, warp: in
         "memory": memory,
         "warp": warp,
     }
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), contextlib.suppress(_Exit):
         _Thread(program, arguments, context).run(program.statements)
 
 

@@ -116,6 +116,9 @@ class _Emitter(Reader):
         size = len(values) * statement.args[1].dtype.itemsize
         self.code.store(run, self._pointer(statement, address, run.type), align=size)
 
+    def exit(self, statement: Statement) -> None:
+        self._assembly("exit;", "~{memory}", VOID)
+
     def barrier(self, statement: Statement) -> None:
         self._call("llvm.nvvm.barrier0", VOID)
 

@@ -97,7 +97,7 @@ class Plan:
     def _unrolling(self, swept: int) -> tuple[int, int]:
         """The width and the depth of a sweep over so many of the first dimensions."""
         most = 1 << max(0, (UNROLLED_NODES // len(self.body.nodes)).bit_length() - 1)
-        if self.is_small:
+        if self.is_small or any(node.op == "routine" for node in self.body.nodes):
             return 1, 1
         inner, *outer = self.dims
         moving = [i for i in self.in_memory if inner.strides[i]]

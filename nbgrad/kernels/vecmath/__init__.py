@@ -8,9 +8,10 @@ have its accuracy.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
-from nbgrad.kernels.expr import Expr
+from nbgrad.kernels.expr import Expr, libm
 from nbgrad.kernels.vecmath import (
     algebraic,
     error_function,
@@ -49,10 +50,14 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "erfinv": error_function.erfinv,
     "erfcinv": error_function.erfcinv,
     "lgamma": gamma.lgamma,
+    "tgamma": functools.partial(libm, "tgamma"),
     "pow": algebraic.power,
     "hypot": algebraic.hypot,
     "fmod": algebraic.fmod,
 }
+
+
+NOT_IN_C = {"sigmoid", "erfcx", "erfinv", "erfcinv"}
 
 
 def expand(node: Expr) -> Expr:

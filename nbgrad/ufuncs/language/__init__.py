@@ -1,0 +1,1 @@
+"""From the bytecode of a Python function to a routine."""
