@@ -103,6 +103,13 @@ class Backend(abc.ABC):
     def argsort_rows(self, storage: Any, rows: int, length: int) -> Any:
         """Storage with the int64 indices that sort each row of a contiguous matrix."""
 
+    def rank_rows(self, storage: Any, rows: int, length: int, start: int, stop: int) -> Any:
+        """Storage with columns ``start`` to ``stop`` of a stable `argsort_rows` of integers.
+
+        None has them cut from `argsort_rows`, which must then be stable.
+        """
+        return None
+
     def polar_factors(self, storage: Any, shape: tuple[int, ...]) -> Any:
         """Storage with ``U @ Vh`` of the thin SVD of each matrix of a contiguous batch.
 

@@ -139,3 +139,11 @@ def choose(condition: Expr, if_true: Any, if_false: Any) -> Any:
             a, b = choice._lift(if_true), choice._lift(if_false)
             return Complex(select(condition, a.real, b.real), select(condition, a.imag, b.imag))
     return select(condition, if_true, if_false)
+
+
+def ordered_bits(value: Expr) -> Expr:
+    """An integer as wide as a real value that orders as it does, with NaN last."""
+    if not value.dtype.is_floating_point:
+        return value
+    magnitude, largest = abs(value).bitcast(), 2 ** (8 * value.dtype.itemsize - 1) - 1
+    return select(value != value, largest, select(value < 0, -magnitude, magnitude))

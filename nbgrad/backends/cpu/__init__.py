@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbgrad.backends.base import Product
-from nbgrad.backends.cpu import matmul, memory
+from nbgrad.backends.cpu import matmul, memory, ranking
 from nbgrad.backends.launch import Memory, NativeBackend
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype as DType
@@ -29,6 +29,9 @@ class CpuBackend(NativeBackend):
 
     def argsort_rows(self, storage: np.ndarray[Any, Any], rows: int, length: int) -> Any:
         return storage.reshape(rows, length).argsort().astype(np.int64, copy=False).ravel()
+
+    def rank_rows(self, storage: Any, rows: int, length: int, start: int, stop: int) -> Any:
+        return ranking.ranked(storage.reshape(rows, length), start, stop).ravel()
 
     def polar_factors(self, storage: np.ndarray[Any, Any], shape: tuple[int, ...]) -> Any:
         left, _, right = np.linalg.svd(storage.reshape(shape), full_matrices=False)

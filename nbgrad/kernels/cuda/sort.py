@@ -16,23 +16,14 @@ from nbgrad.kernels.cuda.schedule import Plan, Step
 from nbgrad.kernels.dims import Dim
 from nbgrad.kernels.expr import Expr, select
 from nbgrad.kernels.loop import NUMBER, RESULT, TENSOR, Body, Loop, Operand
-from nbgrad.kernels.values import Complex
+from nbgrad.kernels.values import Complex, ordered_bits
 
 ITEM = complex128
-_LARGEST = 2**63 - 1
-
-
-def _ordered_bits(value: Expr) -> Expr:
-    """An int64 that orders as the value does, with NaN last."""
-    if not value.dtype.is_floating_point:
-        return value.cast(int64)
-    magnitude = abs(value).bitcast().cast(int64)
-    return select(value != value, _LARGEST, select(value < 0, -magnitude, magnitude))
 
 
 @functools.cache
 def _itemising(dtype: DType) -> Body:
-    fields = _ordered_bits(loops.read(0, dtype)), loops.read_position(2)
+    fields = ordered_bits(loops.read(0, dtype)).cast(int64), loops.read_position(2)
     return Body(loops.write(1, Complex(*(each.bitcast() for each in fields)), ITEM))
 
 
