@@ -60,7 +60,31 @@ from nbgrad.func import vmap
 from nbgrad.graph import overrides as _overrides
 from nbgrad.jit import CaptureError, compile, explain
 from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
+from nbgrad.ops.arranging import (
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    block_diag,
+    cartesian_prod,
+    column_stack,
+    diag_embed,
+    diagflat,
+    dsplit,
+    dstack,
+    fliplr,
+    flipud,
+    hsplit,
+    hstack,
+    rot90,
+    split_with_sizes,
+    tensor_split,
+    tile,
+    vsplit,
+    vstack,
+)
+from nbgrad.ops.complex_numbers import angle, complex, conj_physical, polar, view_as_complex
 from nbgrad.ops.conversion import clone, detach, resolve_conj, resolve_neg
+from nbgrad.ops.counting import bincount, histc, unique, unique_consecutive
 from nbgrad.ops.creation import (
     arange,
     as_tensor,
@@ -70,13 +94,19 @@ from nbgrad.ops.creation import (
     eye,
     full,
     full_like,
+    hamming_window,
+    hann_window,
     linspace,
+    logspace,
     ones,
     ones_like,
+    scalar_tensor,
     tensor,
     zeros,
     zeros_like,
 )
+from nbgrad.ops.distances import cdist, dist
+from nbgrad.ops.einsum import einsum, inner, tensordot
 from nbgrad.ops.elementwise import (
     add,
     addcdiv,
@@ -87,6 +117,7 @@ from nbgrad.ops.elementwise import (
     clamp_min,
     div,
     equal,
+    float_power,
     isclose,
     lerp,
     masked_fill,
@@ -95,6 +126,7 @@ from nbgrad.ops.elementwise import (
     pow,
     result_type,
     round,
+    rsub,
     sgn,
     square,
     sub,
@@ -122,23 +154,43 @@ from nbgrad.ops.joining import (
     split,
     stack,
     tril,
+    tril_indices,
     triu,
+    triu_indices,
     unbind,
 )
 from nbgrad.ops.mutating import as_function as _as_function
 from nbgrad.ops.mutating import foreach_add_ as _foreach_add_
 from nbgrad.ops.printing import set_printoptions
-from nbgrad.ops.products import addmm, baddbmm, bmm, dot, matmul, mm, mv, outer, vdot
+from nbgrad.ops.products import (
+    addbmm,
+    addmm,
+    addmv,
+    addr,
+    baddbmm,
+    bmm,
+    cross,
+    dot,
+    kron,
+    matmul,
+    mm,
+    mv,
+    outer,
+    trace,
+    vdot,
+)
 from nbgrad.ops.properties import (
     is_complex,
     is_conj,
     is_floating_point,
     is_neg,
+    is_signed,
     is_tensor,
     is_zerotensor,
     numel,
     set_default_dtype,
 )
+from nbgrad.ops.quantiles import median, nanmedian, nanquantile, quantile
 from nbgrad.ops.random import (
     bernoulli,
     multinomial,
@@ -155,6 +207,7 @@ from nbgrad.ops.reductions import (
     all,
     amax,
     amin,
+    aminmax,
     any,
     argmax,
     argmin,
@@ -168,17 +221,48 @@ from nbgrad.ops.reductions import (
     sum,
 )
 from nbgrad.ops.scattering import (
+    argwhere,
     gather,
     index_add,
+    index_copy,
+    index_fill,
     index_select,
+    masked_scatter,
     masked_select,
     nonzero,
     scatter,
     scatter_add,
+    take,
+    take_along_dim,
+    unravel_index,
 )
+from nbgrad.ops.segments import scatter_reduce
+from nbgrad.ops.sequences import cummax, cummin, cumulative_trapezoid, diff, logcumsumexp, trapezoid
 from nbgrad.ops.softmax import log_softmax, softmax
+from nbgrad.ops.sorting import (
+    argsort,
+    bucketize,
+    isin,
+    kthvalue,
+    mode,
+    msort,
+    searchsorted,
+    sort,
+    topk,
+)
 from nbgrad.ops.special import logit, mvlgamma, polygamma
-from nbgrad.ops.statistics import logsumexp, norm, std, var
+from nbgrad.ops.statistics import (
+    corrcoef,
+    cov,
+    logsumexp,
+    nanmean,
+    nansum,
+    norm,
+    std,
+    std_mean,
+    var,
+    var_mean,
+)
 from nbgrad.ops.typed import TensorType as _TensorType
 from nbgrad.ops.views import (
     adjoint,
@@ -232,6 +316,9 @@ from nbgrad.primitives.logic import (
     isfinite,
     isinf,
     isnan,
+    isneginf,
+    isposinf,
+    isreal,
     le,
     logical_and,
     logical_not,
@@ -239,8 +326,21 @@ from nbgrad.primitives.logic import (
     logical_xor,
     lt,
     ne,
+    signbit,
 )
-from nbgrad.primitives.piecewise import ceil, copysign, floor, maximum, minimum, relu, trunc
+from nbgrad.primitives.piecewise import (
+    ceil,
+    copysign,
+    floor,
+    fmax,
+    fmin,
+    frac,
+    heaviside,
+    maximum,
+    minimum,
+    relu,
+    trunc,
+)
 from nbgrad.primitives.special import digamma, erfc, erfinv, lgamma, xlogy
 from nbgrad.primitives.transcendental import (
     acos,
@@ -252,6 +352,7 @@ from nbgrad.primitives.transcendental import (
     atanh,
     cos,
     cosh,
+    deg2rad,
     erf,
     exp,
     exp2,
@@ -261,8 +362,11 @@ from nbgrad.primitives.transcendental import (
     log2,
     log10,
     logaddexp,
+    logaddexp2,
+    rad2deg,
     sigmoid,
     sin,
+    sinc,
     sinh,
     tan,
     tanh,
@@ -294,6 +398,7 @@ divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
 swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
 concat, concatenate, _efficientzerotensor = cat, cat, efficient_zeros
 arccosh, arcsinh, arctanh = acosh, asinh, atanh
+fix, ger, row_stack, trapz = trunc, outer, vstack, trapezoid
 _is_zerotensor = is_zerotensor
 
 # The in-place methods that PyTorch also has as functions.
@@ -335,6 +440,11 @@ exp2_ = _as_function(Tensor.exp2_)
 erfc_ = _as_function(Tensor.erfc_)
 logit_ = _as_function(Tensor.logit_)
 xlogy_ = _as_function(Tensor.xlogy_)
+frac_ = _as_function(Tensor.frac_)
+deg2rad_ = _as_function(Tensor.deg2rad_)
+rad2deg_ = _as_function(Tensor.rad2deg_)
+sinc_ = _as_function(Tensor.sinc_)
+clip_ = _as_function(Tensor.clip_)
 relu_ = _as_function(Tensor.relu_)
 as_strided_ = _as_function(Tensor.as_strided_)
 index_put_ = _as_function(Tensor.index_put_)

@@ -17,9 +17,14 @@ from nbgrad.graph import batching, capture, mutation, overrides
 from nbgrad.graph.base import TensorBase, as_class, set_tensor_class, version_of
 from nbgrad.graph.families.maps import convert, copy_beside
 from nbgrad.ops import (
+    arranging,
+    complex_numbers,
     conversion,
+    counting,
     creation,
     cuda_arrays,
+    distances,
+    einsum,
     elementwise,
     gradients,
     host,
@@ -29,9 +34,13 @@ from nbgrad.ops import (
     printing,
     products,
     properties,
+    quantiles,
     random,
     reductions,
     scattering,
+    segments,
+    sequences,
+    sorting,
     statistics,
     subclasses,
     typed,
@@ -232,6 +241,7 @@ class Tensor(TensorBase):
     float, double = conversion.caster(dtypes.float32), conversion.caster(dtypes.float64)
     cfloat, cdouble = conversion.caster(dtypes.complex64), conversion.caster(dtypes.complex128)
     type = typed.type_
+    new = typed.new
     as_subclass = subclasses.as_subclass
     where = elementwise.where_method
     split = joining.split_method
@@ -272,6 +282,11 @@ class Tensor(TensorBase):
     digamma, digamma_ = _with_in_place(special.digamma)
     xlogy, xlogy_ = _with_in_place(special.xlogy)
     copysign, copysign_ = _with_in_place(piecewise.copysign)
+    deg2rad, deg2rad_ = _with_in_place(transcendental.deg2rad)
+    rad2deg, rad2deg_ = _with_in_place(transcendental.rad2deg)
+    sinc, sinc_ = _with_in_place(transcendental.sinc)
+    frac, frac_ = _with_in_place(piecewise.frac)
+    heaviside, heaviside_ = _with_in_place(piecewise.heaviside)
     mul, mul_ = _with_in_place(arithmetic.mul)
     true_divide, true_divide_ = _with_in_place(arithmetic.true_divide)
     floor_divide, floor_divide_ = _with_in_place(arithmetic.floor_divide)
@@ -306,6 +321,7 @@ class Tensor(TensorBase):
     abs, abs_ = _with_in_place(arithmetic.absolute)
 
     logaddexp = transcendental.logaddexp
+    logaddexp2 = transcendental.logaddexp2
 
     logit, logit_ = _special.logit, _special.logit_
     mvlgamma, mvlgamma_ = _special.mvlgamma, _special.mvlgamma_
@@ -313,10 +329,16 @@ class Tensor(TensorBase):
 
     maximum = piecewise.maximum
     minimum = piecewise.minimum
+    fmax = piecewise.fmax
+    fmin = piecewise.fmin
 
     isnan = logic.isnan
     isinf = logic.isinf
     isfinite = logic.isfinite
+    isposinf = logic.isposinf
+    isneginf = logic.isneginf
+    isreal = logic.isreal
+    signbit = logic.signbit
 
     add = elementwise.add
     sub = elementwise.sub
@@ -352,6 +374,7 @@ class Tensor(TensorBase):
     round_ = elementwise.round_
     nan_to_num_ = elementwise.nan_to_num_
     masked_fill_ = elementwise.masked_fill_
+    float_power = elementwise.float_power
 
     clone = conversion.clone
     detach = conversion.detach
@@ -432,6 +455,15 @@ class Tensor(TensorBase):
     index_add_ = scattering.index_add_
     scatter_ = scattering.scatter_
     scatter_add_ = scattering.scatter_add_
+    take = scattering.take
+    take_along_dim = scattering.take_along_dim
+    index_copy = scattering.index_copy
+    index_fill = scattering.index_fill
+    masked_scatter = scattering.masked_scatter
+    argwhere = scattering.argwhere
+    index_copy_ = scattering.index_copy_
+    index_fill_ = scattering.index_fill_
+    masked_scatter_ = scattering.masked_scatter_
 
     sum = reductions.sum
     mean = reductions.mean
@@ -449,11 +481,16 @@ class Tensor(TensorBase):
     cumprod = reductions.cumprod
     cumsum_ = reductions.cumsum_
     cumprod_ = reductions.cumprod_
+    aminmax = reductions.aminmax
 
     var = statistics.var
     std = statistics.std
     norm = statistics.norm
     logsumexp = statistics.logsumexp
+    nansum = statistics.nansum
+    nanmean = statistics.nanmean
+    cov = statistics.cov
+    corrcoef = statistics.corrcoef
     softmax = _softmax.softmax
     log_softmax = _softmax.log_softmax
 
@@ -468,6 +505,61 @@ class Tensor(TensorBase):
     baddbmm = products.baddbmm
     addmm_ = products.addmm_
     baddbmm_ = products.baddbmm_
+    addbmm = products.addbmm
+    addmv = products.addmv
+    addr = products.addr
+    kron = products.kron
+    trace = products.trace
+    cross = products.cross
+    addbmm_ = products.addbmm_
+    addmv_ = products.addmv_
+    addr_ = products.addr_
+
+    sort = sorting.sort
+    argsort = sorting.argsort
+    msort = sorting.msort
+    topk = sorting.topk
+    kthvalue = sorting.kthvalue
+    mode = sorting.mode
+
+    median = quantiles.median
+    nanmedian = quantiles.nanmedian
+    quantile = quantiles.quantile
+    nanquantile = quantiles.nanquantile
+
+    unique = counting.unique
+    unique_consecutive = counting.unique_consecutive
+    bincount = counting.bincount
+    histc = counting.histc
+
+    cummax = sequences.cummax
+    cummin = sequences.cummin
+    logcumsumexp = sequences.logcumsumexp
+    diff = sequences.diff
+
+    dist = distances.dist
+
+    inner = einsum.inner
+
+    scatter_reduce = segments.scatter_reduce
+    scatter_reduce_ = segments.scatter_reduce_
+
+    tile = arranging.tile
+    tensor_split = arranging.tensor_split
+    hsplit = arranging.hsplit
+    vsplit = arranging.vsplit
+    dsplit = arranging.dsplit
+    split_with_sizes = arranging.split_with_sizes
+    flipud = arranging.flipud
+    fliplr = arranging.fliplr
+    rot90 = arranging.rot90
+    diag_embed = arranging.diag_embed
+    diagflat = arranging.diagflat
+    fill_diagonal_ = arranging.fill_diagonal_
+    sum_to_size = arranging.sum_to_size
+
+    angle = complex_numbers.angle
+    conj_physical = complex_numbers.conj_physical
 
     bernoulli = random.bernoulli
     multinomial = random.multinomial
@@ -475,6 +567,9 @@ class Tensor(TensorBase):
     normal_ = random.normal_
     random_ = random.random_
     bernoulli_ = random.bernoulli_
+    exponential_ = random.exponential_
+    cauchy_ = random.cauchy_
+    log_normal_ = random.log_normal_
 
     numel = properties.numel
     is_floating_point = properties.is_floating_point
@@ -484,6 +579,7 @@ class Tensor(TensorBase):
     is_zerotensor = properties.is_zerotensor
     size = properties.size
     stride = properties.stride
+    is_signed = properties.is_signed
 
     new_empty = creation.new_empty
     new_zeros = creation.new_zeros
@@ -506,6 +602,7 @@ class Tensor(TensorBase):
     # Other names that PyTorch has for the same operators.
     absolute, arccos, arcsin, arctan, arctan2, clip = abs, acos, asin, atan, atan2, clamp
     arccosh, arcsinh, arctanh = acosh, asinh, atanh
+    fix, ger, clip_ = trunc, outer, clamp_
     divide, multiply, negative, subtract, moveaxis = div, mul, neg, sub, movedim
     swapdims, not_equal, less, less_equal, greater, greater_equal = transpose, ne, lt, le, gt, ge
 

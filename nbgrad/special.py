@@ -20,7 +20,7 @@ from nbgrad.primitives.special import (
     xlogy,
 )
 from nbgrad.primitives.special import lgamma as gammaln
-from nbgrad.primitives.transcendental import erf, exp2, expm1, log1p
+from nbgrad.primitives.transcendental import erf, exp2, expm1, log1p, sinc
 from nbgrad.primitives.transcendental import sigmoid as expit
 
 psi = digamma

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.integrate
+import scipy.linalg
 import scipy.special
 from helpers import contiguous, make
 
@@ -271,6 +273,69 @@ def _polygamma(lib, x, n, **out):
     return lib.polygamma(n, x, **out)
 
 
+def _order(x, dim=-1, descending=False):
+    return np.argsort(-1.0 * x if descending else x, dim, kind="stable")
+
+
+def _ranked(x, dim, ranks, descending=False):
+    order = _order(x, dim, descending).take(ranks, dim)
+    found = np.take_along_axis(x, _order(x, dim, descending), dim).take(ranks, dim)
+    return found, order
+
+
+def _sort(x, dim=-1, descending=False):
+    return _ranked(x, dim, range(x.shape[dim]), descending)
+
+
+def _median(x, dim=None):
+    if dim is None:
+        return _median(x.ravel(), 0)[0]
+    return _ranked(x, dim, (x.shape[dim] - 1) // 2)
+
+
+def _mode(x):
+    found = [min(row, key=lambda v, row=row: (-(row == v).sum(), v)) for row in x]
+    return np.array(found), np.array([np.flatnonzero(r == v)[-1] for r, v in zip(x, found)])
+
+
+def _quantile(x, q, dim=None, keepdim=False, interpolation="linear"):
+    return np.quantile(x, q, dim, keepdims=keepdim, method=interpolation)
+
+
+def _searchsorted(table, x, right=False):
+    return ((table <= x[..., None]) if right else (table < x[..., None])).sum(-1)
+
+
+def _running(extreme):
+    def reference(x, dim):
+        found = extreme.accumulate(x, dim)
+        return found, np.maximum.accumulate(np.indices(x.shape)[dim] * (x == found), dim)
+
+    return reference
+
+
+def _scatter_reduce(x, dim, at, source, reduce, include_self=True):
+    groups = {}
+    for place, value in zip(zip(*map(np.ravel, _positions(at, dim))), source.ravel()):
+        groups.setdefault(place, [x[place]] * include_self).append(value)
+    result = x.copy()
+    for place, group in groups.items():
+        result[place] = getattr(np, reduce)(group)
+    return result
+
+
+def _cdist(x, y, p=2):
+    return _norm(x[..., None, :] - y[..., None, :, :], p, -1)
+
+
+def _with_mean(spread):
+    return lambda x, **where: (spread(x, ddof=1, **where), x.mean(**where))
+
+
+def _put_slices(x, dim, at, source):
+    return _put(x, (slice(None),) * dim + (at,), source)
+
+
 def _same(x, *_):
     return x
 
@@ -288,6 +353,12 @@ TRIANGLES = [S(M), S(CUBE, 1), S(M, -1)]
 SCATTERED = index([2, 0, 1, 1], [0, 1, 2, 0])
 REPEATED = index([2, 0, 1, 1], [2, 1, 1, 0])
 COMPLEX = ("complex128",)
+DOUBLE = (
+    "float64",
+)  # for what only rearranges, or only calls operators that have rows of their own
+MIXED = ("float64", "float32", "int64")
+QUANTILES = [S(M, 0.3), S(CUBE, 0.6, 1, True), S(M, 0.4, 1, interpolation="nearest")]
+BOUNDS = index(-2, 0, 0, 1, 3)
 
 OPS = [
     # Arithmetic
@@ -636,6 +707,203 @@ OPS = [
         NUMBERS,
     ),
     Op("baddbmm", _addmm, [S(data(2, 3, 2), CUBE, data(2, 4, 2), beta=2, alpha=3)], NUMBERS),
+    Op("addbmm", lambda x, a, b: x + (a @ b).sum(0), [S(data(3, 2), CUBE, data(2, 4, 2))], DOUBLE),
+    Op("addmv", _addmm, [S(data(3), M, data(4), beta=2, alpha=3)], DOUBLE),
+    Op(
+        "addr",
+        lambda x, a, b: x + np.outer(a, b),
+        [S(M, data(3), data(4))],
+        DOUBLE,
+        torch_strides=False,
+    ),
+    copying(
+        "einsum",
+        np.einsum,
+        S("bij,jk->bik", CUBE, data(4, 2)),
+        S("ii", data(3, 3)),
+        S("i,ij,j", data(3), M, data(4)),
+        S("...j,i", data(2, 2), data(3)),
+        dtypes=NUMBERS,
+        torch_strides=False,
+    ),
+    Op("tensordot", np.tensordot, [S(CUBE, M), S(CUBE, M, ([1], [0]))], DOUBLE),
+    Op("inner", np.inner, [S(M, data(2, 4)), S(data(), M)], DOUBLE),
+    Op("kron", np.kron, [S(data(2, 2), data(3))], DOUBLE, torch_strides=False),
+    Op("cross", np.cross, [S(data(2, 3), data(1, 3))], DOUBLE),
+    copying("trace", np.trace, S(M), dtypes=DOUBLE),
+    copying("dist", lambda x, y: _norm(x - y), S(M, data(4)), dtypes=DOUBLE),
+    copying("cdist", _cdist, S(data(2, 3, 2), data(4, 2)), S(M, data(2, 4), 1), dtypes=REAL_FLOATS),
+    # Small pointwise conveniences
+    unary("frac", lambda x: x - np.trunc(x), DOUBLE),
+    unary("isreal", np.isreal, ("float64", "complex128"), has_out=False),
+    *[
+        unary(name, getattr(np, name), DOUBLE)
+        for name in ("deg2rad", "rad2deg", "sinc", "isposinf", "isneginf", "signbit")
+    ],
+    *[binary(name, getattr(np, name), DOUBLE) for name in ("fmax", "fmin", "logaddexp2")],
+    binary("heaviside", np.heaviside, DOUBLE, differentiable=False),
+    Op("float_power", np.float_power, [S(positive(3, 4), M)], ("float64", "int64")),
+    copying("rsub", lambda x, y: y - x, S(M, M), dtypes=DOUBLE),
+    # Complex numbers
+    binary("complex", lambda x, y: x + 1j * y, REAL_FLOATS),
+    binary(
+        "polar",
+        lambda r, angle: r * np.exp(1j * angle),
+        REAL_FLOATS,
+        left=positive,
+        torch_gradients=False,
+    ),
+    unary("angle", np.angle, ("float64", "complex128")),
+    unary("conj_physical", np.conj, COMPLEX),
+    view(
+        "view_as_complex", lambda x: x @ [1, 1j], S(data(3, 2)), dtypes=DOUBLE, reads_strides=True
+    ),
+    # Sorting, searching and statistics
+    Op(
+        "sort",
+        _sort,
+        [S(M), S(CUBE, 1, True), S(data(2, 0))],
+        (*MIXED, "bool"),
+        torch_strides=False,
+    ),
+    Op("argsort", _order, [S(M), S(CUBE, 0, True)], MIXED, has_out=False, torch_strides=False),
+    Op("msort", lambda x: np.sort(x, 0), [S(M)], DOUBLE, torch_strides=False),
+    Op(
+        "topk",
+        lambda x, k, dim=-1, largest=True: _ranked(x, dim, range(k), largest),
+        [S(M, 2), S(CUBE, 2, 1, False)],
+        REAL_FLOATS,
+        torch_gradients=False,
+    ),
+    Op(
+        "kthvalue",
+        lambda x, k, dim=-1: _ranked(x, dim, k - 1),
+        [S(M, 2), S(CUBE, 3, 1)],
+        DOUBLE,
+        torch_gradients=False,
+    ),
+    Op("mode", _mode, [S(M)], DOUBLE),
+    copying("median", _median, S(M), S(CUBE, 1), dtypes=MIXED),
+    copying("nanmedian", _median, S(M), S(CUBE, 1), dtypes=DOUBLE),
+    Op("quantile", _quantile, [*QUANTILES, S(M, fraction(2), 1)], REAL_FLOATS, torch_strides=False),
+    Op("nanquantile", _quantile, QUANTILES[:1], DOUBLE),
+    Op("searchsorted", _searchsorted, [S(index(1), M), S(index(0, 0), M, right=True)], MIXED),
+    Op("bucketize", lambda x, table: _searchsorted(table, x), [S(M, index(1, 1))], DOUBLE),
+    copying("isin", np.isin, S(M, data(5)), S(M, BOUNDS, invert=True), dtypes=("int64", "float64")),
+    copying(
+        "unique",
+        lambda x, dim=None, **wanted: np.unique(x, axis=dim, **wanted),
+        S(M),
+        S(M, return_inverse=True, return_counts=True),
+        S(data(9, 3, high=1), return_counts=True, dim=0),
+        dtypes=("int64", "float32"),
+        reads_values=True,
+    ),
+    copying(
+        "unique_consecutive",
+        lambda x: x[np.diff(x, prepend=np.nan) != 0],
+        S(data(9, high=1)),
+        dtypes=("int64",),
+        reads_values=True,
+    ),
+    copying("bincount", np.bincount, S(positive(9)), dtypes=("int64",), reads_values=True),
+    Op(
+        "histc",
+        lambda x, bins, *limits: np.histogram(x, bins, limits)[0],
+        [S(M, 3, -2, 2)],
+        DOUBLE,
+        differentiable=False,
+    ),
+    reduction("nansum", np.nansum, MIXED, dims=[(0, 2)]),
+    reduction("nanmean", np.nanmean, DOUBLE, dims=[(0, 2)]),
+    reduction("var_mean", _with_mean(np.var), DOUBLE, dims=[], has_out=False),
+    reduction("std_mean", _with_mean(np.std), DOUBLE, dims=[], has_out=False),
+    Op("aminmax", lambda x, dim=None: (x.min(dim), x.max(dim)), [S(M), S(M, dim=1)], DOUBLE),
+    copying("cov", np.cov, S(M), S(data(4)), dtypes=DOUBLE),
+    copying("corrcoef", np.corrcoef, S(data(2, 4)), dtypes=DOUBLE),
+    along("cummax", _running(np.maximum), MIXED),
+    along("cummin", _running(np.minimum), DOUBLE),
+    along("logcumsumexp", np.logaddexp.accumulate, REAL_FLOATS),
+    Op("diff", np.diff, [S(M), S(CUBE, 2, 1, data(2, 1, 4))], ("float64", "bool")),
+    copying("trapezoid", np.trapezoid, S(M), S(M, data(4)), dtypes=DOUBLE),
+    copying("cumulative_trapezoid", scipy.integrate.cumulative_trapezoid, S(M, M), dtypes=DOUBLE),
+    # More indexing
+    Op("take", np.take, [S(M, index([0, 11], [-1, 5]))], DOUBLE),
+    Op("take_along_dim", np.take_along_axis, [S(M, REPEATED, 0), S(M, index([3, -1]), 1)], DOUBLE),
+    Op("index_copy", _put_slices, [S(M, 1, index(3, 0), data(3, 2))], DOUBLE),
+    copying(
+        "index_fill",
+        _put_slices,
+        S(M, 1, index(-1, 0), 2),
+        S(M, 0, index(2), data()),
+        dtypes=DOUBLE,
+        torch_strides=False,
+    ),
+    copying(
+        "masked_scatter",
+        lambda x, where, source: _put(x, where, source.ravel()[: where.sum()]),
+        S(M, mask(3, 4), data(3, 3)),
+        dtypes=DOUBLE,
+    ),
+    Op(
+        "scatter_reduce",
+        _scatter_reduce,
+        [
+            S(M, 0, REPEATED, data(2, 4), reduce, include_self=counted)
+            for reduce, counted in zip(("amax", "amin", "prod", "mean", "sum"), [True, False] * 3)
+        ],
+        REAL_FLOATS,
+        torch_gradients=False,
+    ),
+    copying("argwhere", np.argwhere, S(M), dtypes=DOUBLE, reads_values=True),
+    copying(
+        "unravel_index",
+        np.unravel_index,
+        S(positive(5), (2, 3)),
+        dtypes=("int64",),
+        torch_strides=False,
+    ),
+    # More shapes
+    *[
+        Op(name, getattr(np, name), [S([M, M]), S([data(3), data(3)])], DOUBLE)
+        for name in ("hstack", "vstack", "dstack", "column_stack")
+    ],
+    *[
+        view(name, getattr(np, name), S(data()), S(data(3)), S(M), dtypes=DOUBLE)
+        for name in ("atleast_1d", "atleast_2d", "atleast_3d")
+    ],
+    *[
+        view(name, getattr(np, name), S(CUBE, [1]), S(data(2, 2, 2), 2), dtypes=DOUBLE)
+        for name in ("hsplit", "vsplit", "dsplit")
+    ],
+    view("tensor_split", np.array_split, S(M, 3, 1), S(M, [1, 5]), dtypes=DOUBLE),
+    view("split_with_sizes", _split, S(M, [1, 3], 1), dtypes=DOUBLE),
+    copying("tile", np.tile, S(M, (2,)), S(data(3), (2, 2)), dtypes=DOUBLE),
+    copying("fliplr", np.fliplr, S(M), dtypes=DOUBLE),
+    copying("flipud", np.flipud, S(M), dtypes=DOUBLE),
+    copying("rot90", np.rot90, S(M), S(CUBE, -1, (2, 0)), S(M, 2), dtypes=DOUBLE),
+    copying("diagflat", np.diagflat, S(data(2, 2), 1), dtypes=DOUBLE),
+    copying(
+        "diag_embed",
+        lambda x, offset: np.array([np.diag(row, offset) for row in x]),
+        S(data(2, 3), -1),
+        dtypes=DOUBLE,
+    ),
+    copying(
+        "fill_diagonal_",
+        lambda x, value: np.where(np.eye(*x.shape), value, x),
+        S(M, 2),
+        dtypes=DOUBLE,
+        call=_on_clone("fill_diagonal_"),
+    ),
+    copying("block_diag", scipy.linalg.block_diag, S(data(2, 2), data(3)), dtypes=DOUBLE),
+    copying(
+        "cartesian_prod",
+        lambda x, y: np.array([(a, b) for a in x for b in y]),
+        S(data(2), data(3)),
+        dtypes=DOUBLE,
+    ),
+    copying("sum_to_size", lambda x, _: x.sum((0, 2))[:, None], S(CUBE, (3, 1)), dtypes=DOUBLE),
 ]
 
 # The public names that are not functions of their tensor arguments' values, by what tests them.
@@ -646,6 +914,9 @@ TESTED_ELSEWHERE = {
         is_complex is_contiguous is_cpu is_cuda is_floating_point is_meta is_sparse is_tensor
         itemsize layout memory_format nbytes ndim ndimension nelement numel shape size
         storage_offset stride""",
+    "test_wide_operators.py": """
+        cauchy_ clip_ exponential_ log_normal_ hamming_window hann_window is_signed logspace new
+        scalar_tensor tril_indices triu_indices""",
     "test_devices.py": "get_default_device set_default_device",
     "test_random.py": """
         Generator bernoulli get_rng_state initial_seed manual_seed multinomial normal rand rand_like

@@ -311,3 +311,50 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
         return generated.linspace.primitive.call((*map(kind, bounds), steps - 1), spec)
 
     return finish(make, (steps,), dtypes.default_of_kind(dtypes.FLOATING + is_complex), **options)
+
+
+def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Tensor:
+    """``base`` to the powers that `linspace` gives."""
+    is_complex = any(type(as_number(x, "logspace(): each bound")) is complex for x in (start, end))
+    wide = dtypes.complex128 if is_complex else dtypes.float64
+
+    def make(spec: Spec) -> Tensor:
+        if is_complex and not spec.dtype.is_complex:
+            raise RuntimeError(f"logspace(): complex bounds cannot be cast to {spec.dtype}")
+        bounds = [x if spec.dtype.kind > INTEGER else int(x) for x in (start, end)]
+        exponents = linspace(bounds[0], bounds[1], steps, dtype=wide, device=spec.device)
+        return convert(float(as_real(base, "base")) ** exponents, spec)
+
+    dtype = dtypes.default_of_kind(wide.kind)
+    return finish(make, (as_int(steps, "steps"),), dtype, **options)
+
+
+def scalar_tensor(s: Any, **options: Any) -> Tensor:
+    """A 0-dim tensor, by default of the default dtype whatever the number."""
+    return finish(_filled(as_number(s, "scalar_tensor(): s")), (), **options)
+
+
+def hamming_window(
+    window_length: int,
+    periodic: bool = True,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    **options: Any,
+) -> Tensor:
+    """``alpha - beta * cos`` over one turn, whose end is left out if the window is ``periodic``."""
+
+    def make(spec: Spec) -> Tensor:
+        if not spec.dtype.is_floating_point:
+            raise RuntimeError(f"a window must have a floating point dtype, but got {spec.dtype}")
+        if spec.numel < 2:
+            return _ones(spec)
+        steps = arange(spec.numel, dtype=spec.dtype.computed_as, device=spec.device)
+        angles = steps * (math.tau / (spec.numel - (not periodic)))
+        return convert(alpha - beta * angles.cos(), spec)
+
+    return finish(make, (as_int(window_length, "window_length"),), **options)
+
+
+def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
+    """The `hamming_window` that starts from zero."""
+    return hamming_window(window_length, periodic, 0.5, 0.5, **options)

@@ -112,6 +112,19 @@ def power_operator(self: Tensor, exponent: Any) -> Tensor:
     return NotImplemented if operand is None else _power(self, operand)(self, operand)
 
 
+def float_power(input: Any, exponent: Any, *, out: Tensor | None = None) -> Tensor:
+    """`pow` in double precision."""
+    wide = dtypes.complex128 if result_type(input, exponent).is_complex else dtypes.float64
+    operands = (x.to(wide) if isinstance(x, AnyTensor) else x for x in (input, exponent))
+    return deliver("float_power", pow(*operands), out)
+
+
+def rsub(input: Tensor, other: Any, *, alpha: Any = 1) -> Tensor:
+    """``other - alpha * input``."""
+    check_tensor(input, "rsub")
+    return sub(other, input, alpha=alpha)
+
+
 def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """``input ** 2``."""
     return pow(input, 2, out=out)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
 from nbgrad.core.dtypes import int32, int64
 from nbgrad.core.layout import as_int, as_ints, wrap_dim
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.ops import views
-from nbgrad.ops.creation import arange, shape_argument
+from nbgrad.ops.creation import arange, ones, shape_argument
 from nbgrad.primitives import copies, logic
 from nbgrad.primitives.views import SELECT, WHOLE, index
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
 
-def _check_list(tensors: Any, function: str, error: type[Exception]) -> None:
+def check_list(tensors: Any, function: str, error: type[Exception]) -> None:
     if not isinstance(tensors, (list, tuple)):
         raise TypeError(
             f"{function}(): argument 'tensors' must be a list or tuple of Tensors, not "
@@ -32,14 +33,14 @@ def _check_list(tensors: Any, function: str, error: type[Exception]) -> None:
 
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Join tensors along an existing dimension."""
-    _check_list(tensors, "cat", ValueError)
+    check_list(tensors, "cat", ValueError)
     result = copies.cat.call(tensors, dim)
     return result if out is None else deliver("cat", result, out, tensors, casts=True)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Join tensors of one shape along a new dimension."""
-    _check_list(tensors, "stack", RuntimeError)
+    check_list(tensors, "stack", RuntimeError)
     result = copies.stack.call(tensors, dim)
     return result if out is None else deliver("stack", result, out, tensors, casts=True)
 
@@ -205,6 +206,21 @@ def triu_(self: Tensor, diagonal: int = 0) -> Tensor:
     return logic.keep_up_to.in_place(*_triangle(self, diagonal, False, "triu_"))
 
 
+def _triangle_indices(name: str, keep: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(
+        row: int, col: int, offset: int = 0, *, dtype: Any = int64, **options: Any
+    ) -> Tensor:
+        mask = keep(ones(row, col, dtype=bool, **options), offset)
+        return stack(mask.nonzero(as_tuple=True)).to(dtype or int64)
+
+    doc = f"The rows, and below them the columns, of the elements that `{keep.__name__}` keeps."
+    return named(function, name, doc)
+
+
+tril_indices = _triangle_indices("tril_indices", tril)
+triu_indices = _triangle_indices("triu_indices", triu)
+
+
 def diag(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
     """A matrix's diagonal, or the matrix that has a vector as its diagonal."""
     check_tensor(input, "diag")
@@ -223,7 +239,7 @@ def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     vectors = list(
         tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors
     )
-    _check_list(vectors, "meshgrid", RuntimeError)
+    check_list(vectors, "meshgrid", RuntimeError)
     if indexing not in (None, "ij", "xy"):
         raise RuntimeError(
             f'meshgrid: indexing must be one of "xy" or "ij", but received: {indexing}'

@@ -122,12 +122,15 @@ def in_place_view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return named(method, f"{function.__name__}_", f"`{function.__name__}`, in place.")
 
 
-def in_place_of(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A function as a method that writes the result over its first argument."""
+def in_place_of(function: Callable[..., Tensor], saves_input: bool = True) -> Callable[..., Tensor]:
+    """A function as a method that writes the result over its first argument.
+
+    With ``saves_input``, the function is given a copy of that, which its derivative may need.
+    """
 
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        # The derivative may need the old values.
-        result = function(self.clone() if mode.grad_enabled else self, *args, **kwargs)
+        source = self.clone() if saves_input and mode.grad_enabled else self
+        result = function(source, *args, **kwargs)
         check_result_fits(result._spec, self._spec)
         return copy_(self, result)
 

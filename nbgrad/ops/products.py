@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
+from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import AnyTensor, check_tensor
-from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.ops.creation import efficient_zeros
+from nbgrad.ops.joining import stack
+from nbgrad.ops.mutating import in_place_of
 from nbgrad.primitives import products
 
 if TYPE_CHECKING:
@@ -120,11 +121,88 @@ def baddbmm(
     return deliver("baddbmm", _add_product("baddbmm", input, bmm(batch1, batch2), beta, alpha), out)
 
 
-def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self.copy_(function(self, *args, **kwargs))
+def addbmm(
+    input: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``beta * input + alpha * bmm(batch1, batch2).sum(0)``."""
+    _check_ranks("addbmm", batch1, batch2, (3, 3))
+    product = mm(batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1))
+    return deliver("addbmm", _add_product("addbmm", input, product, beta, alpha), out)
 
-    return named(method, f"{function.__name__}_")
+
+def addmv(
+    input: Tensor,
+    mat: Tensor,
+    vec: Tensor,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``beta * input + alpha * mv(mat, vec)``."""
+    return deliver("addmv", _add_product("addmv", input, mv(mat, vec), beta, alpha), out)
 
 
-addmm_, baddbmm_ = _in_place(addmm), _in_place(baddbmm)
+def addr(
+    input: Tensor,
+    vec1: Tensor,
+    vec2: Tensor,
+    *,
+    beta: Any = 1,
+    alpha: Any = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """``beta * input + alpha * outer(vec1, vec2)``."""
+    return deliver("addr", _add_product("addr", input, outer(vec1, vec2), beta, alpha), out)
+
+
+addmm_, baddbmm_, addbmm_, addmv_, addr_ = (
+    in_place_of(each, saves_input=False) for each in (addmm, baddbmm, addbmm, addmv, addr)
+)
+
+
+def kron(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The Kronecker product: a multiple of ``other`` in place of each element of ``input``."""
+    check_tensor(input, "kron")
+    check_tensor(other, "kron", "other")
+    ndim = max(input.ndim, other.ndim)
+    a, b = ((1,) * (ndim - each.ndim) + each._spec.shape for each in (input, other))
+    blocks = input.view([n for size in a for n in (size, 1)])
+    blocks = blocks * other.view([n for size in b for n in (1, size)])
+    return deliver("kron", blocks.reshape([m * n for m, n in zip(a, b)]), out, casts=True)
+
+
+def trace(input: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal."""
+    check_tensor(input, "trace")
+    if input._spec.ndim != 2:
+        raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {input.ndim}")
+    return input.diagonal().sum()
+
+
+def cross(
+    input: Tensor, other: Tensor, dim: int | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """The cross product of vectors along ``dim``, which by default is the first of size 3."""
+    check_tensor(input, "cross")
+    check_tensor(other, "cross", "other")
+    if dim is None:
+        dim = input.shape.index(3) if 3 in input.shape else -1
+    if input.ndim != other.ndim or (input.size(dim), other.size(dim)) != (3, 3):
+        raise RuntimeError(
+            f"cross: inputs must have as many dimensions, and size 3 in dimension {dim}, but got "
+            f"{list(input.shape)} and {list(other.shape)}"
+        )
+    return deliver("cross", _cross(input, other, dim=layout.wrap_dim(dim, input.ndim)), out)
+
+
+@fused("Cross")
+def _cross(input: Tensor, other: Tensor, *, dim: int) -> Tensor:
+    a, b = input.unbind(dim), other.unbind(dim)
+    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], dim)

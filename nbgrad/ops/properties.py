@@ -33,6 +33,9 @@ is_floating_point = _question(
 is_complex = _question(
     "is_complex", lambda spec: spec.dtype.is_complex, "Whether the dtype is complex."
 )
+is_signed = _question(
+    "is_signed", lambda spec: spec.dtype.is_signed, "Whether the dtype has negative numbers."
+)
 is_conj = _question(
     "is_conj", lambda spec: bool(spec.flags & CONJ), "Whether a conjugation is pending."
 )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import dtypes, layout
@@ -353,3 +354,50 @@ def _with_replacement(weights: Tensor, count: int, generator: Generator | None) 
         probe = (picks + (2**bit - 1)).clamp_max(categories - 1)
         picks = picks.add(totals.gather(1, probe) <= draws, alpha=2**bit)
     return picks
+
+
+def _by_quantiles(
+    self: Tensor, name: str, generator: Generator | None, quantile: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Fill with a function of numbers that are uniform on [0, 1)."""
+
+    def make(spec: Spec) -> Tensor:
+        if not spec.dtype.is_floating_point:
+            raise NotImplementedError(f'"{name}" is not implemented for {spec.dtype}')
+        return quantile(_uniform(generator)(spec.fresh(spec.dtype.computed_as)))
+
+    return _refill(self, make)
+
+
+def _positive(value: Any, name: str, parameter: str) -> float:
+    if not as_real(value, parameter) > 0:
+        raise RuntimeError(f"{name} expects {parameter} > 0.0, but found {parameter}={value}")
+    return float(value)
+
+
+def exponential_(self: Tensor, lambd: Any = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with positive waiting times, for events at a rate of ``lambd``."""
+    rate = _positive(lambd, "exponential_", "lambda")
+
+    def quantile(u: Tensor) -> Tensor:  # never 0, whose logarithm Gumbel noise would take
+        return (-u.clamp_min(dtypes.finfo(u.dtype).eps / 4)).log1p() / -rate
+
+    return _by_quantiles(self, "exponential_", generator, quantile)
+
+
+def cauchy_(
+    self: Tensor, median: Any = 0.0, sigma: Any = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with numbers from a Cauchy distribution."""
+    centre, scale = as_real(median, "median"), _positive(sigma, "cauchy_", "sigma")
+    return _by_quantiles(
+        self, "cauchy_", generator, lambda u: centre + scale * (math.pi * (u - 0.5)).tan()
+    )
+
+
+def log_normal_(
+    self: Tensor, mean: Any = 1.0, std: Any = 2.0, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with numbers whose logarithms are normal, with this ``mean`` and ``std``."""
+    draw = _normal(generator, mean, _positive(std, "log_normal_", "std"))
+    return _refill(self, lambda spec: draw(spec).exp())

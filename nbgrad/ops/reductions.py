@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.backends.base import Launch
@@ -112,6 +112,26 @@ class Extremes(NamedTuple):
     indices: Tensor
 
 
+def deliver_pair(
+    name: str, first: Tensor, second: Tensor, out: Any, apart_from: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
+    if out is None:
+        return first, second
+    if not (isinstance(out, (tuple, list)) and len(out) == 2):
+        raise TypeError(f"{name}(): out must be a pair of tensors")
+    return deliver(name, first, out[0], apart_from), deliver(name, second, out[1], apart_from)
+
+
+def elements_at(
+    name: str, input: Tensor, dim: int, indices: Tensor, keepdim: bool = True, out: Any = None
+) -> Extremes:
+    """The result of an operator that picks elements along ``dim``."""
+    values = input.gather(dim, indices)
+    if not keepdim:
+        values, indices = values.squeeze(dim), indices.squeeze(dim)
+    return Extremes(*deliver_pair(name, values, indices, out))
+
+
 def _extreme(reduction: Primitive, pairwise: Any, name: str, doc: str) -> Callable[..., Any]:
     def function(
         input: Tensor, dim: Any = None, keepdim: bool = False, *, other: Any = None, out: Any = None
@@ -121,13 +141,8 @@ def _extreme(reduction: Primitive, pairwise: Any, name: str, doc: str) -> Callab
         if dim is None:
             check_tensor(input, name)
             return deliver(name, reduction.call((input,), None, keepdim), out)
-        indices = _position_of(input, reduction, dim, True)
-        found = input.gather(dim, indices), indices
-        results = found if keepdim else [each.squeeze(dim) for each in found]
-        if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
-            raise TypeError(f"{name}(): with a dim, out must be a pair of tensors")
-        return Extremes(
-            *(deliver(name, each, to) for each, to in zip(results, out or (None, None)))
+        return elements_at(
+            name, input, dim, _position_of(input, reduction, dim, True), keepdim, out
         )
 
     return named(
@@ -139,6 +154,20 @@ def _extreme(reduction: Primitive, pairwise: Any, name: str, doc: str) -> Callab
 
 max = _extreme(reductions.largest, piecewise.maximum, "max", "largest")
 min = _extreme(reductions.smallest, piecewise.minimum, "min", "smallest")
+
+
+class Range(NamedTuple):
+    min: Tensor
+    max: Tensor
+
+
+def aminmax(
+    input: Tensor, *, dim: int | None = None, keepdim: bool = False, out: Any = None
+) -> Range:
+    """`amin` and `amax`."""
+    return Range(
+        *deliver_pair("aminmax", amin(input, dim, keepdim), amax(input, dim, keepdim), out)
+    )
 
 
 def _running(

@@ -6,14 +6,16 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
-from nbgrad.core.dtypes import bool_, int32, int64
+from nbgrad.core.dtypes import INTEGER, bool_, int32, int64
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.families.indexed import Style
 from nbgrad.graph.out import deliver
-from nbgrad.ops.joining import stack
+from nbgrad.ops.joining import cat, stack
+from nbgrad.ops.mutating import in_place_of
 from nbgrad.ops.scalars import as_fill_value
-from nbgrad.ops.views import broadcast_tensors
+from nbgrad.ops.views import broadcast_tensors, existing_dim
 from nbgrad.primitives import indexed
+from nbgrad.primitives.logic import where
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -88,6 +90,38 @@ def gather(
     return deliver("gather", result if index._spec.ndim else result.view(()), out, (input, index))
 
 
+def take(input: Tensor, index: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The elements at row-major positions, in the shape of ``index``."""
+    check_tensor(input, "take")
+    check_tensor(index, "take", "index")
+    if index._spec.dtype is not int64:
+        raise RuntimeError(f"take(): Expected a long tensor for index, but got {index.dtype}")
+    result = indexed.gather.call((input.reshape(-1), index), Style.ADVANCED, (0,))
+    return deliver("take", result, out, (input, index))
+
+
+def take_along_dim(
+    input: Tensor, indices: Tensor, dim: int | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`gather` that broadcasts the other dimensions. With no ``dim``, from the flattened tensor."""
+    check_tensor(input, "take_along_dim")
+    check_tensor(indices, "take_along_dim", "indices")
+    if dim is None:
+        input, indices, dim = input.reshape(-1), indices.reshape(-1), 0
+    if input.ndim != indices.ndim or indices.dtype is not int64:
+        raise RuntimeError(
+            f"take_along_dim(): indices must be int64 with {input.ndim} dimensions, as input has, "
+            f"but got {indices.dtype} with {indices.ndim}"
+        )
+    dim = existing_dim(input, dim)
+    shape = layout.broadcast_shapes(
+        layout.replaced(x._spec.shape, dim, 1) for x in (input, indices)
+    )
+    indices = where(indices < 0, indices + input.shape[dim], indices)
+    table, picks = (x.expand(layout.replaced(shape, dim, -1)) for x in (input, indices))
+    return gather(table, dim, picks, out=out)
+
+
 def _run(
     input: Tensor, operands: tuple[Any, ...], parameters: tuple[Any, ...], in_place: bool
 ) -> Tensor:
@@ -98,19 +132,24 @@ def _run(
     return result if input._spec.ndim else result.view(())
 
 
+def _slices_for(name: str, table: Tensor, dim: int, picks: Tensor, source: Tensor) -> Tensor:
+    check_tensor(source, name, "source")
+    _check_vector(name, picks)
+    _check_same_dtype(name, table, source)
+    source, wanted = _with_a_dim(source), layout.replaced(table._spec.shape, dim, picks._spec.numel)
+    if source._spec.shape != wanted:
+        raise RuntimeError(
+            f"{name}(): source must have shape {list(wanted)}, that of self with a "
+            f"slice per index, but got {list(source.shape)}"
+        )
+    return source
+
+
 def _index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any, in_place: bool
 ) -> Tensor:
     table, dim, picks = _prepare("index_add", input, dim, index)
-    check_tensor(source, "index_add", "source")
-    _check_vector("index_add", picks)
-    _check_same_dtype("index_add", table, source)
-    source, wanted = _with_a_dim(source), layout.replaced(table._spec.shape, dim, picks._spec.numel)
-    if source._spec.shape != wanted:
-        raise RuntimeError(
-            f"index_add(): source must have shape {list(wanted)}, that of self with a "
-            f"slice per index, but got {list(source.shape)}"
-        )
+    source = _slices_for("index_add", table, dim, picks, source)
     if type(alpha) is not int or alpha != 1:
         source = source * source.new_full((), alpha)
     return _run(input, (table, source, picks), (Style.SELECT, (dim,), operator.add), in_place)
@@ -135,19 +174,56 @@ def index_add_(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: 
     return _index_add(self, dim, index, source, alpha, True)
 
 
-def _scatter(
-    input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None, in_place: bool
+def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, in_place: bool) -> Tensor:
+    table, dim, picks = _prepare("index_copy", input, dim, index)
+    source = _slices_for("index_copy", table, dim, picks, source)
+    return _run(input, (table, source, picks), (Style.SELECT, (dim,), None), in_place)
+
+
+def index_copy(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor | None = None
 ) -> Tensor:
+    """A copy with each slice of ``source`` put where ``index`` says."""
+    return deliver(
+        "index_copy", _index_copy(input, dim, index, source, False), out, (index, source)
+    )
+
+
+def index_copy_(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _index_copy(self, dim, index, source, True)
+
+
+def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any, in_place: bool) -> Tensor:
+    table, dim, picks = _prepare("index_fill", input, dim, index)
+    _check_vector("index_fill", picks)
+    value = as_fill_value(value, table._spec.dtype, "index_fill")
+    if not isinstance(value, AnyTensor):
+        return _run(input, (table, value, picks), (Style.ADVANCED, (dim,), None), in_place)
+    # Through a mask, a slice that is listed twice counts once in the value's gradient.
+    along = [size if d == dim else 1 for d, size in enumerate(input._spec.shape)]
+    mask = _index_fill(picks.new_zeros(along, dtype=bool_), dim, picks, True, False)
+    return input.masked_fill_(mask, value) if in_place else input.masked_fill(mask, value)
+
+
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """A copy with ``value`` throughout the slices that ``index`` lists."""
+    return _index_fill(input, dim, index, value, False)
+
+
+def index_fill_(self: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return _index_fill(self, dim, index, value, True)
+
+
+def scatter_operands(
+    input: Tensor, dim: int, index: Tensor, src: Any
+) -> tuple[tuple[Tensor, Any, Tensor], int]:
+    """The table, values and indices as the primitive takes them, and the dimension."""
     table, dim, picks = _prepare("scatter", input, dim, index)
-    if (src is None) == (value is None):
-        raise TypeError("scatter() needs either src or value")
-    if reduce not in _REDUCTIONS:
-        raise RuntimeError(f"reduce argument must be either add or multiply, but got {reduce!r}")
     if isinstance(src, AnyTensor):
         source = _with_a_dim(src)
         _check_same_dtype("scatter", table, source)
     else:
-        source = as_fill_value(value if src is None else src, table._spec.dtype, "scatter")
+        source = as_fill_value(src, table._spec.dtype, "scatter")
     if not picks._spec.numel:
         picks = picks.view([0] * table.ndim)
         source = source.reshape(-1)[:0].view(picks.shape) if isinstance(src, AnyTensor) else source
@@ -155,7 +231,18 @@ def _scatter(
     if isinstance(src, AnyTensor) and source._spec.shape != picks._spec.shape:
         _check_within("scatter", picks, source, "src", None)
         source = source[tuple(slice(size) for size in picks.shape)]
-    return _run(input, (table, source, picks), (Style.ALONG, (dim,), _REDUCTIONS[reduce]), in_place)
+    return (table, source, picks), dim
+
+
+def _scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any, value: Any, reduce: str | None, in_place: bool
+) -> Tensor:
+    if (src is None) == (value is None):
+        raise TypeError("scatter() needs either src or value")
+    if reduce not in _REDUCTIONS:
+        raise RuntimeError(f"reduce argument must be either add or multiply, but got {reduce!r}")
+    operands, dim = scatter_operands(input, dim, index, value if src is None else src)
+    return _run(input, operands, (Style.ALONG, (dim,), _REDUCTIONS[reduce]), in_place)
 
 
 def scatter(
@@ -225,3 +312,41 @@ def masked_select(input: Tensor, mask: Tensor, *, out: Tensor | None = None) -> 
     if mask.dtype is not bool_:
         raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}")
     return deliver("masked_select", values[chosen], out, (input, mask))
+
+
+def argwhere(input: Tensor) -> Tensor:
+    """`nonzero`, as NumPy names it."""
+    return nonzero(input)
+
+
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """A copy with the elements of ``source``, in order, wherever ``mask`` is true."""
+    check_tensor(source, "masked_scatter", "source")
+    table, chosen = broadcast_tensors(input, mask)
+    _check_same_dtype("masked_scatter", table, source)
+    if mask.dtype is not bool_:
+        raise RuntimeError(f"masked_scatter only supports boolean masks, but got {mask.dtype}")
+    # A spare first element, so that a count of the trues so far is an index, even when it is 0.
+    supply = cat([source.new_zeros(1), source.reshape(-1)])
+    try:
+        picked = index_select(supply, 0, chosen.reshape(-1).cumsum(0))
+    except IndexError:
+        raise RuntimeError(
+            f"masked_scatter: source has {source.numel()} elements, fewer than the mask selects"
+        ) from None
+    return where(chosen, picked.view(table.shape), table).contiguous()
+
+
+masked_scatter_ = in_place_of(masked_scatter, saves_input=False)
+
+
+def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
+    """Row-major positions in a tensor of ``shape``, as an index for each of its dimensions."""
+    check_tensor(indices, "unravel_index", "indices")
+    if indices.dtype.kind != INTEGER:
+        raise ValueError(f"expected 'indices' to be of an integer dtype, but got {indices.dtype}")
+    sizes = layout.as_ints(shape, "shape")
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"'shape' cannot have negative values, but got {sizes}")
+    steps = layout.contiguous_strides(sizes)
+    return tuple(indices.to(int64) // step % size for size, step in zip(sizes, steps))

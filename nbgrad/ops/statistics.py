@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends.base import Launch
@@ -14,8 +15,9 @@ from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.dispatch import planned
 from nbgrad.graph.families.reductions import reduced_dims, total_dtype
+from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
-from nbgrad.ops.conversion import cast
+from nbgrad.ops.conversion import cast, inexact_dtype
 from nbgrad.ops.scalars import as_real
 from nbgrad.primitives.arithmetic import root_of_squares
 from nbgrad.primitives.logic import where
@@ -129,6 +131,112 @@ def std(
     return deliver(
         "std", _spread_of(_std, input, dim, unbiased, keepdim, correction), out, casts=True
     )
+
+
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def function(
+        input: Tensor,
+        dim: Any = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        found = spread(input, dim, unbiased, keepdim, correction=correction)
+        return found, input.mean(None if type(dim) is bool else dim, keepdim)
+
+    return named(function, f"{spread.__name__}_mean", f"`{spread.__name__}` and `mean`.")
+
+
+var_mean, std_mean = _with_mean(var), _with_mean(std)
+
+
+@fused("Nansum")
+def _nansum(x: Tensor, *, dims: Any, keepdim: bool, dtype: Any, averages: bool) -> Tensor:
+    if x._spec.dtype.kind < FLOATING:
+        return x.sum(dims, keepdim, dtype=dtype)
+    is_number = x == x
+    total = where(is_number, x, 0.0).sum(dims, keepdim, dtype=dtype)
+    return total / is_number.sum(dims, keepdim) if averages else total
+
+
+def _skipping_nan(name: str, averages: bool) -> Callable[..., Tensor]:
+    def function(
+        input: Tensor,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        dtype: Any = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        check_tensor(input, name)
+        if averages and input._spec.dtype.kind < FLOATING:
+            raise NotImplementedError(
+                f"{name}() needs a floating point or complex tensor, but got {input.dtype}"
+            )
+        dims, dtype = reduced_dims(dim, input._spec.ndim), dtype or getattr(out, "dtype", None)
+        result = _nansum(input, dims=dims, keepdim=keepdim, dtype=dtype, averages=averages)
+        return deliver(name, result, out)
+
+    return named(function, name, f"`{name[3:]}` of the elements that are not NaN.")
+
+
+nansum, nanmean = _skipping_nan("nansum", False), _skipping_nan("nanmean", True)
+
+
+def _checked_weights(weights: Tensor | None, name: str, kind: int, count: int) -> Tensor | None:
+    if weights is None:
+        return None
+    check_tensor(weights, "cov", name)
+    if weights.ndim > 1 or weights.numel() != count or weights.dtype.kind != kind:
+        raise RuntimeError(
+            f"cov(): expected {name} to be {count} {'floats' if kind == FLOATING else 'integers'}, "
+            f"one for each observation, but got {weights.dtype} of shape {list(weights.shape)}"
+        )
+    if count and not weights.is_meta and weights.min().item() < 0:
+        raise RuntimeError(f"cov(): {name} cannot be negative")
+    return weights
+
+
+def cov(
+    input: Tensor,
+    *,
+    correction: int = 1,
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Tensor:
+    """The covariance matrix of variables in rows, from observations in columns.
+
+    ``fweights`` say how often each observation was made, and ``aweights`` how much it counts.
+    """
+    check_tensor(input, "cov")
+    if input.ndim > 2 or input.dtype is dtypes.bool_:
+        raise RuntimeError(
+            f"cov(): expected numbers in up to 2 dimensions, but got {input.ndim}D {input.dtype}"
+        )
+    x = cast(input[(None,) * (2 - input.ndim)], inexact_dtype(input.dtype))
+    count = x.shape[1]
+    often = _checked_weights(fweights, "fweights", dtypes.INTEGER, count)
+    much = _checked_weights(aweights, "aweights", FLOATING, count)
+    weights = x.real.new_ones(count)
+    for factor in (often, much):
+        weights = weights if factor is None else weights * cast(factor, weights.dtype)
+    total = weights.sum()
+    if (often is not None or much is not None) and count and not x.is_meta and total.item() == 0:
+        raise RuntimeError("cov(): weights sum to zero, can't be normalized")
+    lost = correction if much is None else correction * (weights * much).sum() / total
+    deviations = x - (x * weights).sum(1, True) / total
+    return (deviations @ (deviations * weights).mH / (total - lost).clamp_min(0)).squeeze()
+
+
+def corrcoef(input: Tensor) -> Tensor:
+    """The correlation matrix of variables in rows, from observations in columns."""
+    covariance = cov(input)
+    if not covariance.ndim:
+        return covariance / covariance
+    spread = covariance.diagonal().real.sqrt()
+    result = covariance / spread.unsqueeze(1) / spread
+    return result if result.is_complex() else result.clamp(-1, 1)
 
 
 def _power_flat_at_zero(x: Tensor, exponent: float) -> Tensor:

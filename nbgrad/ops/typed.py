@@ -63,3 +63,8 @@ def type_(self: Any, dtype: Any = None, non_blocking: bool = False) -> Any:
         stays = named.device_type == self.device.type
         return self.to(None if stays else named.device_type, named.dtype, non_blocking)
     return self.to(dtype=dtype, non_blocking=non_blocking)
+
+
+def new(self: Any, *args: Any, device: Any = None) -> Any:
+    """A tensor of this one's dtype and device, from sizes or from data."""
+    return construct(self.dtype, args, self.device if device is None else device)

@@ -35,6 +35,12 @@ def fill(target: Any, value: Any) -> Any:
     return value
 
 
+@pointwise(derivative=(None, lambda g: g), exact=["value"], name="identity")
+def with_derivatives_of(value: Any, model: Any) -> Any:
+    """The first operand's values, for a result whose derivatives are easier to have another way."""
+    return value
+
+
 class Transfer(Instance):
     """A copy to another device, by way of the host."""
 

@@ -23,6 +23,7 @@ def needs_a_tensor(common: DType, *keys: Key) -> None:
 _equality = pointwise(promote=TO_BOOL, numbers=["y"])
 _ordering = pointwise(promote=TO_BOOL, numbers=["y"], kinds=REAL)
 _test = pointwise(promote=TO_BOOL)
+_real_test = pointwise(promote=TO_BOOL, kinds=REAL)
 _bitwise = pointwise(kinds=(BOOLEAN, INTEGER), numbers=["x", "y"], check=needs_a_tensor)
 _shift = pointwise(kinds=[INTEGER], numbers=["x", "y"], check=needs_a_tensor)
 
@@ -75,6 +76,30 @@ def isinf(x: Any) -> Any:
     if x.dtype.kind <= INTEGER:
         return cast(False, bool_)
     return functools.reduce(operator.or_, [abs(part) == inf for part in parts(x)])
+
+
+@_real_test
+def isposinf(x: Any) -> Any:
+    """Whether each element is ``inf``."""
+    return isinf(x) & (x > 0)
+
+
+@_real_test
+def isneginf(x: Any) -> Any:
+    """Whether each element is ``-inf``."""
+    return isinf(x) & (x < 0)
+
+
+@_real_test
+def signbit(x: Any) -> Any:
+    """Whether each element has its sign bit set, as -0.0 does."""
+    return (x.bitcast() if x.dtype.is_floating_point else x) < 0
+
+
+@_test
+def isreal(x: Any) -> Any:
+    """Whether each element's imaginary part is zero."""
+    return x.imag == 0 if x.dtype.is_complex else cast(True, bool_)
 
 
 @_test

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
+from math import inf
 from typing import Any
 
-from nbgrad.core.dtypes import FLOATING
+from nbgrad.core.dtypes import FLOATING, INTEGER, bool_, iinfo
+from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.expr import select
 from nbgrad.primitives.arithmetic import ORDERED, sign
-from nbgrad.primitives.define import INT_TO_FLOAT, REAL, pointwise
+from nbgrad.primitives.define import INT_TO_FLOAT, REAL, Operator, pointwise
 from nbgrad.primitives.logic import isfinite, where
 
 _rounding = pointwise(kinds=ORDERED)
@@ -52,6 +55,41 @@ def round_scaled(x: Any, up: Any, down: Any) -> Any:
 def copysign(x: Any, y: Any) -> Any:
     """The magnitude of ``input`` with the sign of ``other``, which a zero has too."""
     return x.copysign(y)
+
+
+@pointwise(kinds=[FLOATING], derivative=[lambda g: g])
+def frac(x: Any) -> Any:
+    """What `trunc` takes off each element."""
+    return x - x.trunc()
+
+
+@pointwise(kinds=REAL)
+def heaviside(x: Any, at_zero: Any) -> Any:
+    """0 for a negative element, 1 for a positive one, and the second operand for zero."""
+    return select(x == 0, at_zero, (x > 0).cast(x.dtype))
+
+
+def limits_of(dtype: DType) -> tuple[float, float]:
+    """The identities of `maximum` and `minimum`."""
+    if dtype.kind == INTEGER:
+        return iinfo(dtype).min, iinfo(dtype).max
+    return (False, True) if dtype is bool_ else (-inf, inf)
+
+
+def _ignoring_nan(name: str, wins: Any, meaning: str) -> Operator:
+    def is_first(x: Any, y: Any) -> Any:
+        return wins(x, y) | (y != y)
+
+    def body(x: Any, y: Any) -> Any:
+        return select(is_first(x, y), x, y)
+
+    body.__name__, body.__doc__ = name, f"The {meaning} of each pair of elements, ignoring a NaN."
+    rules = lambda g, x, y: where(is_first(x, y), g, 0), lambda g, x, y: where(is_first(x, y), 0, g)
+    return pointwise(kinds=REAL, derivative=rules)(body)
+
+
+fmax = _ignoring_nan("fmax", operator.ge, "larger")
+fmin = _ignoring_nan("fmin", operator.le, "smaller")
 
 
 def _shared_if_tied(g: Any, loses: Any, ties: Any) -> Any:

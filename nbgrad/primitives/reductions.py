@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from math import inf
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.core import dtypes
-from nbgrad.core.dtypes import FLOATING, INTEGER, bool_, int64, uint8
+from nbgrad.core.dtypes import FLOATING, bool_, int64, uint8
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import BATCHED, Spec
 from nbgrad.graph.dispatch import Primitive
@@ -137,7 +135,7 @@ class Amax(Reduction):
 
     @staticmethod
     def fold(values: list[Any], position: Expr, dtype: DType) -> Fold:
-        return fold(values[0], _limits(dtype)[0], piecewise.maximum)
+        return fold(values[0], piecewise.limits_of(dtype)[0], piecewise.maximum)
 
     def saves(self, index: int) -> Sequence[int]:
         return (0, OUT)
@@ -160,13 +158,7 @@ class Amin(Amax):
 
     @staticmethod
     def fold(values: list[Any], position: Expr, dtype: DType) -> Fold:
-        return fold(values[0], _limits(dtype)[1], piecewise.minimum)
-
-
-def _limits(dtype: DType) -> tuple[float, float]:
-    if dtype.kind == INTEGER:
-        return dtypes.iinfo(dtype).min, dtypes.iinfo(dtype).max
-    return (False, True) if dtype is bool_ else (-inf, inf)
+        return fold(values[0], piecewise.limits_of(dtype)[1], piecewise.minimum)
 
 
 class CountTies(Reduction):
@@ -185,7 +177,7 @@ class FirstExtreme(Reduction):
     @staticmethod
     def fold(values: list[Any], position: Expr, dtype: DType) -> Fold:
         x, extreme = values
-        never = _limits(dtype)[1]
+        never = piecewise.limits_of(dtype)[1]
         found = select((x == extreme) | (x != x), position.cast(dtype), never)
         return fold(found, never, piecewise.minimum)
 

@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
 
-class _OverLastDims(Instance):
+class OverLastDims(Instance):
     """An operator that takes any leading dimensions as a batch."""
 
     def batch(self, level: BatchLevel, operands: list[Any], batched: list[bool]) -> Tensor:
-        return self.primitive.call(operands)
+        return self.primitive.call(operands, *self.parameters)
 
 
-class ArgsortRows(_OverLastDims):
+class ArgsortRows(OverLastDims):
     """The order that sorts each row."""
 
     def __init__(self, keys: tuple[Any, ...]) -> None:
@@ -63,7 +63,7 @@ def _orthonormalised(x: Tensor) -> Tensor:
     return x
 
 
-class PolarFactor(_OverLastDims):
+class PolarFactor(OverLastDims):
     """The nearest matrix with orthonormal rows or columns, which is the nuclear norm's gradient."""
 
     name = "PolarFactor"
@@ -96,7 +96,7 @@ def _inner_product(a: Tensor, b: Tensor) -> Tensor:
     return (a * b.conj()).real.sum((-2, -1))
 
 
-class NuclearNorm(_OverLastDims):
+class NuclearNorm(OverLastDims):
     """The sum of the singular values over the last two dimensions."""
 
     name = "NuclearNorm"

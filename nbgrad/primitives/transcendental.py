@@ -8,7 +8,7 @@ from math import log as ln
 from typing import Any
 
 from nbgrad.core.dtypes import FLOATING
-from nbgrad.kernels.values import choose, parts
+from nbgrad.kernels.values import Complex, choose, parts
 from nbgrad.primitives.arithmetic import INEXACT, rsqrt
 from nbgrad.primitives.define import ALL, INT_TO_FLOAT, REAL, Operator, math, pointwise
 from nbgrad.primitives.logic import where
@@ -90,3 +90,63 @@ def logaddexp(x: Any, y: Any) -> Any:
     is_larger = parts(x)[0] > parts(y)[0]
     high, low = choose(is_larger, x, y), choose(is_larger, y, x)
     return high + log1p(exp(choose(x == y, 0.0, low - high)))  # equal infinities would give NaN
+
+
+@pointwise(
+    kinds=[FLOATING],
+    derivative=(
+        lambda g, x, y: g * sigmoid((x - y) * ln(2)),
+        lambda g, x, y: g * sigmoid((y - x) * ln(2)),
+    ),
+)
+def logaddexp2(x: Any, y: Any) -> Any:
+    """``log2(2 ** input + 2 ** other)``, without overflow."""
+    return choose(x > y, x, y) + log1p(exp2(choose(x == y, 0.0, -abs(x - y)))) * (1 / ln(2))
+
+
+@pointwise(promote=INT_TO_FLOAT, kinds=REAL, derivative=[lambda g: g * (pi / 180)])
+def deg2rad(x: Any) -> Any:
+    """Angles in degrees as radians."""
+    return x * (pi / 180)
+
+
+@pointwise(promote=INT_TO_FLOAT, kinds=REAL, derivative=[lambda g: g * (180 / pi)])
+def rad2deg(x: Any) -> Any:
+    """Angles in radians as degrees."""
+    return x * (180 / pi)
+
+
+def _sinc_slope(g: Any, x: Any) -> Any:
+    """Near zero the closed form cancels, so a series takes over."""
+    near, angle = abs(x) < 0.02, pi * x
+    z, safe = angle * angle, where(near, 1, x)
+    series = pi * angle * (z * (1 / 30 - z * (1 / 840 - z * (1 / 45360))) - 1 / 3)
+    return g * where(near, series, (cos(pi * safe) - sinc(safe)) / safe)
+
+
+@pointwise(promote=INT_TO_FLOAT, derivative=[_sinc_slope])
+def sinc(x: Any) -> Any:
+    """``sin(pi * input) / (pi * input)``, and 1 at 0."""
+    return choose(x == 0, 1, sin(pi * x) / (pi * x))
+
+
+# In the next two, ``unit`` is 1j. As an operand it makes the result complex.
+
+
+@pointwise(name="complex", numbers=["unit"], derivative=(lambda g: g, lambda g: g * 1j))
+def from_cartesian(real: Any, imag: Any, unit: Any) -> Any:
+    return Complex(real.real, imag.real)
+
+
+@pointwise(
+    name="polar",
+    numbers=["unit"],
+    derivative=(lambda g, angle: g * exp(angle * 1j), lambda g, out: g * (out * 1j)),
+)
+def from_polar(radius: Any, angle: Any, unit: Any) -> Any:
+    return Complex(cos(angle.real), sin(angle.real)) * radius.real
+
+
+@pointwise(name="angle", promote=INT_TO_FLOAT, kinds=REAL)
+def real_angle(x: Any) -> Any:
+    return choose(x < 0, pi, choose(x != x, x, 0.0))

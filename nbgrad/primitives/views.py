@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends.base import Launch
 from nbgrad.core import layout
+from nbgrad.core.dtypes import float32, float64
 from nbgrad.core.spec import CONJ, NEG, Spec, spec_of
 from nbgrad.graph.base import counting
+from nbgrad.graph.capture import pin_offsets
 from nbgrad.graph.dispatch import Primitive
 from nbgrad.graph.families.maps import copy_into
 from nbgrad.graph.families.views import (
@@ -277,6 +279,37 @@ class Parts(View):
         return spec_of(shape, strides, spec.dtype.to_real(), spec.device, flags), part or 0
 
 
+class Pairs(View):
+    """A last dimension of two reals, as complex numbers."""
+
+    name = "ViewAsComplex"
+
+    def arrange(self, spec: Spec) -> tuple[Spec, int]:
+        if spec.dtype not in (float32, float64) or spec.shape[-1:] != (2,):
+            raise RuntimeError(
+                "view_as_complex needs a float32 or float64 tensor with a last dimension of size "
+                f"2, but got {spec.dtype} of shape {list(spec.shape)}"
+            )
+        *outer, inner = spec.strides
+        if inner != 1 or any(stride % 2 and n > 1 for n, stride in zip(spec.shape, outer)):
+            raise RuntimeError(
+                "view_as_complex needs a last stride of 1 and the others divisible by 2, but got "
+                f"{list(spec.strides)}: use contiguous()"
+            )
+        strides = tuple(stride // 2 for stride in outer)
+        dtype = spec.dtype.to_complex()
+        return spec_of(spec.shape[:-1], strides, dtype, spec.device, spec.flags), 0
+
+    def launch(self) -> Launch:
+        def pair(source: Tensor) -> Tensor:
+            pin_offsets()
+            if source._offset % 2:
+                raise RuntimeError("Tensor must have a storage_offset divisible by 2: use clone()")
+            return view_of(source, self.result, source._offset // 2)
+
+        return pair
+
+
 class Restride(View):
     """Any layout over the same storage, ``start`` bytes after the source's first element."""
 
@@ -350,6 +383,7 @@ index = Primitive("index", Index)
 diagonal = Primitive("diagonal", Diagonal).on_tensor()
 unfold = Primitive("unfold", Unfold).on_tensor()
 parts = Primitive("view_as_real", Parts).on_tensor()
+pairs = Primitive("view_as_complex", Pairs).on_tensor()
 as_strided = Primitive("as_strided", AsStrided)
 _restride = Primitive("as_strided", Restride)
 
