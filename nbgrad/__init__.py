@@ -69,6 +69,7 @@ from nbgrad.ops.arranging import (
     column_stack,
     diag_embed,
     diagflat,
+    diagonal_scatter,
     dsplit,
     dstack,
     fliplr,
@@ -76,6 +77,8 @@ from nbgrad.ops.arranging import (
     hsplit,
     hstack,
     rot90,
+    select_scatter,
+    slice_scatter,
     split_with_sizes,
     tensor_split,
     tile,
@@ -105,7 +108,7 @@ from nbgrad.ops.creation import (
     zeros,
     zeros_like,
 )
-from nbgrad.ops.distances import cdist, dist
+from nbgrad.ops.distances import cdist, dist, renorm
 from nbgrad.ops.einsum import einsum, inner, tensordot
 from nbgrad.ops.elementwise import (
     add,
@@ -237,7 +240,15 @@ from nbgrad.ops.scattering import (
     unravel_index,
 )
 from nbgrad.ops.segments import scatter_reduce
-from nbgrad.ops.sequences import cummax, cummin, cumulative_trapezoid, diff, logcumsumexp, trapezoid
+from nbgrad.ops.sequences import (
+    cummax,
+    cummin,
+    cumulative_trapezoid,
+    diff,
+    gradient,
+    logcumsumexp,
+    trapezoid,
+)
 from nbgrad.ops.softmax import log_softmax, softmax
 from nbgrad.ops.sorting import (
     argsort,

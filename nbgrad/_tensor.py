@@ -538,6 +538,8 @@ class Tensor(TensorBase):
     diff = sequences.diff
 
     dist = distances.dist
+    renorm = distances.renorm
+    renorm_ = distances.renorm_
 
     inner = einsum.inner
 
@@ -556,6 +558,9 @@ class Tensor(TensorBase):
     diag_embed = arranging.diag_embed
     diagflat = arranging.diagflat
     fill_diagonal_ = arranging.fill_diagonal_
+    select_scatter = arranging.select_scatter
+    slice_scatter = arranging.slice_scatter
+    diagonal_scatter = arranging.diagonal_scatter
     sum_to_size = arranging.sum_to_size
 
     angle = complex_numbers.angle

@@ -827,7 +827,30 @@ OPS = [
     Op("diff", np.diff, [S(M), S(CUBE, 2, 1, data(2, 1, 4))], ("float64", "bool")),
     copying("trapezoid", np.trapezoid, S(M), S(M, data(4)), dtypes=DOUBLE),
     copying("cumulative_trapezoid", scipy.integrate.cumulative_trapezoid, S(M, M), dtypes=DOUBLE),
+    copying(
+        "gradient",
+        lambda x, spacing=(), dim=None, **order: np.gradient(x, *spacing, axis=dim, **order),
+        S(M),
+        S(M, spacing=[0.5], dim=1, edge_order=2),
+        dtypes=DOUBLE,
+        torch_strides=False,
+    ),
+    Op(
+        "renorm",
+        lambda x, p, dim, most: x * np.where((n := _norm(x, p, 0)) > most, most / (n + 1e-7), 1),
+        [S(M, 2, 1, 3)],
+        DOUBLE,
+        torch_strides=False,
+    ),
     # More indexing
+    *[
+        copying(name, lambda x, y, *_, key=key: _put(x, key, y), sample, dtypes=DOUBLE)
+        for name, key, sample in [
+            ("select_scatter", np.s_[:, 2], S(M, data(3), 1, 2)),
+            ("slice_scatter", np.s_[:, 1::2], S(M, data(3, 2), -1, 1, None, 2)),
+            ("diagonal_scatter", ([0, 1], [2, 3]), S(M, data(2), 2)),
+        ]
+    ],
     Op("take", np.take, [S(M, index([0, 11], [-1, 5]))], DOUBLE),
     Op("take_along_dim", np.take_along_axis, [S(M, REPEATED, 0), S(M, index([3, -1]), 1)], DOUBLE),
     Op("index_copy", _put_slices, [S(M, 1, index(3, 0), data(3, 2))], DOUBLE),

@@ -85,6 +85,11 @@ def test_logcumsumexp_neither_overflows_nor_minds_masks():
     assert_close(x.grad, [0, 0, 1, 1.5, 0.5])
 
 
+def test_gradient_is_exact_for_a_parabola_on_an_uneven_grid():
+    x = double([0, 1, 1.5, 4, 4.25])
+    assert_close(nbgrad.gradient(x * x - x, spacing=[x], edge_order=2)[0], 2 * x - 1)
+
+
 def test_scattered_products_are_differentiable_at_zeros():
     index = tensor([0, 0, 1, 1, 1, 2, 2])
     check_derivatives(

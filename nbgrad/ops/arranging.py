@@ -10,6 +10,7 @@ from nbgrad.core import layout
 from nbgrad.core.dtypes import int64
 from nbgrad.core.layout import as_int, as_ints, wrap_dim, wrap_dims
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.batching import batched_like
 from nbgrad.graph.naming import named
 from nbgrad.ops.creation import shape_argument
 from nbgrad.ops.joining import cat, check_list, meshgrid, repeat, split, stack
@@ -196,6 +197,48 @@ def cartesian_prod(*tensors: Tensor) -> Tensor:
             f"cartesian_prod expects vectors, got {[list(x.shape) for x in tensors]}"
         )
     return tensors[0] if len(tensors) == 1 else stack(grids, -1).flatten(0, -2)
+
+
+def _replacing(name: str, input: Tensor, src: Tensor, part: Callable[[Tensor], Tensor]) -> Tensor:
+    check_tensor(input, name)
+    check_tensor(src, name, "src")
+    result = batched_like(input.clone(), [src])
+    target = part(result)
+    if target.shape != src.shape:
+        raise RuntimeError(
+            f"{name}(): expected src to have the shape of the slice, {list(target.shape)}, but got "
+            f"{list(src.shape)}"
+        )
+    target.copy_(src)
+    return result
+
+
+def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
+    """A copy with ``src`` in place of what `select` gives."""
+    return _replacing("select_scatter", input, src, lambda x: x.select(dim, index))
+
+
+def slice_scatter(
+    input: Tensor,
+    src: Tensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Tensor:
+    """A copy with ``src`` in place of a slice along ``dim``."""
+
+    def part(x: Tensor) -> Tensor:
+        return x[(*[slice(None)] * existing_dim(x, dim), slice(start, end, step))]
+
+    return _replacing("slice_scatter", input, src, part)
+
+
+def diagonal_scatter(
+    input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Tensor:
+    """A copy with ``src`` in place of what `diagonal` gives."""
+    return _replacing("diagonal_scatter", input, src, lambda x: x.diagonal(offset, dim1, dim2))
 
 
 def sum_to_size(self: Tensor, *sizes: Any, size: Any = None) -> Tensor:

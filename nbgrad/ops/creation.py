@@ -315,7 +315,9 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
 
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Tensor:
     """``base`` to the powers that `linspace` gives."""
-    is_complex = any(type(as_number(x, "logspace(): each bound")) is complex for x in (start, end))
+    is_complex = any(
+        x.is_complex() if isinstance(x, AnyTensor) else isinstance(x, complex) for x in (start, end)
+    )
     wide = dtypes.complex128 if is_complex else dtypes.float64
 
     def make(spec: Spec) -> Tensor:

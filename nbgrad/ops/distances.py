@@ -1,15 +1,19 @@
-"""Distances between points."""
+"""Distances between points, and limits on them."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from nbgrad.core.layout import replaced, wrap_dim
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
+from nbgrad.graph.out import deliver
 from nbgrad.ops.conversion import cast, widened
+from nbgrad.ops.mutating import in_place_of
 from nbgrad.ops.scalars import as_real
 from nbgrad.ops.statistics import norm
 from nbgrad.primitives.arithmetic import root_of_squares
+from nbgrad.primitives.logic import where
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -23,6 +27,23 @@ def dist(input: Tensor, other: Tensor, p: Any = 2) -> Tensor:
     """The ``p``-norm of ``input - other``."""
     check_tensor(input, "dist")
     return norm(input - other, p)
+
+
+def renorm(
+    input: Tensor, p: float, dim: int, maxnorm: float, *, out: Tensor | None = None
+) -> Tensor:
+    """Each slice along ``dim``, scaled down if its ``p``-norm exceeds ``maxnorm``."""
+    check_tensor(input, "renorm")
+    if input.ndim < 2 or not (as_real(p, "p") > 0 and as_real(maxnorm, "maxnorm") >= 0):
+        raise RuntimeError(
+            "renorm: expected at least 2 dimensions, p > 0 and maxnorm >= 0, but got "
+            f"{input.ndim}, {p} and {maxnorm}"
+        )
+    size = norm(input, p, replaced(range(input.ndim), wrap_dim(dim, input.ndim)), True)
+    return deliver("renorm", input * where(size > maxnorm, maxnorm / (size + 1e-7), 1.0), out)
+
+
+renorm_ = in_place_of(renorm)
 
 
 @fused("Cdist")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbgrad.core.dtypes import FLOATING, bool_
-from nbgrad.core.layout import as_int, replaced, wrap_dim
+from nbgrad.core.dtypes import FLOATING, bool_, uint8
+from nbgrad.core.layout import as_int, replaced, wrap_dim, wrap_dims
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.naming import named
@@ -82,6 +82,47 @@ def diff(
         before, after = _neighbours(result, dim)
         result = after ^ before if result._spec.dtype is bool_ else after - before
     return deliver("diff", result if steps else result.clone(), out, casts=True)
+
+
+def _slope(y: Tensor, spacing: Any, dim: int, edge_order: int) -> Tensor:
+    """The slope of the parabola through each sample and its neighbours."""
+    y = y.movedim(dim, -1)
+    length = y.shape[-1]
+    if length <= edge_order:
+        raise RuntimeError(f"gradient expected each size to exceed edge_order, but got {length}")
+    steps: Any = spacing
+    share: Any = 0.5  # of the later chord, in the slope between two
+    if getattr(spacing, "ndim", 0):
+        if spacing.shape != (length,):
+            raise RuntimeError(f"gradient expected {length} coordinates, got {list(spacing.shape)}")
+        steps = diff(spacing)
+        left, right = _neighbours(steps, 0)
+        share = left / (left + right)
+    chords = diff(y) / steps
+    before, after = _neighbours(chords, -1)
+    middle, first, last = before + share * (after - before), chords[..., :1], chords[..., -1:]
+    if edge_order == 2:  # a parabola's chord has the mean of the slopes at its ends
+        first, last = 2 * first - middle[..., :1], 2 * last - middle[..., -1:]
+    return cat([each.movedim(-1, dim) for each in (first, middle, last)], dim)
+
+
+def gradient(
+    input: Tensor, *, spacing: Any = None, dim: Any = None, edge_order: int = 1
+) -> tuple[Tensor, ...]:
+    """The derivative of samples along each ``dim``, by central differences.
+
+    ``spacing`` is one step for all, or a list with a step or a vector of coordinates for each.
+    """
+    check_tensor(input, "gradient")
+    dims = range(input.ndim) if dim is None else wrap_dims(dim, input.ndim)
+    spacing = 1 if spacing is None else spacing
+    spacings = spacing if isinstance(spacing, (list, tuple)) else [spacing] * len(dims)
+    if edge_order not in (1, 2) or len(spacings) != len(dims) or input.dtype in (bool_, uint8):
+        raise RuntimeError(
+            f"gradient expected an edge_order of 1 or 2, {len(dims)} spacings and signed numbers, "
+            f"but got {edge_order}, {len(spacings)} and {input.dtype}"
+        )
+    return tuple(_slope(input, *each, edge_order) for each in zip(spacings, dims))
 
 
 def _trapezoids(name: str, y: Tensor, x: Tensor | None, dx: Any, dim: int) -> tuple[Tensor, int]:
