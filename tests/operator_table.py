@@ -454,7 +454,7 @@ OPS = [
         _polygamma,
         torch_gradients=False,
     ),
-    Op("mvlgamma", scipy.special.multigammaln, [S(above_one(3, 4), p) for p in (3, 1)], ORDERED),
+    Op("mvlgamma", scipy.special.multigammaln, [S(above_one(3, 4), p) for p in (2, 3)], ORDERED),
     Op("logit", _logit, [S(fraction(3, 4)), S(fraction(3, 4), 0.3)], REAL_FLOATS),
     binary("xlogy", scipy.special.xlogy, ORDERED, right=positive, more=WITH_NUMBER),
     binary("special.xlog1py", scipy.special.xlog1py, ORDERED, right=positive),
