@@ -167,3 +167,13 @@ def test_a_report_gives_the_reason_for_running_eagerly():
     report = nbgrad.explain(lambda x: x * (x * 2).item())(double(3))
     assert report.result.item() == 18
     assert "reads a tensor's values" in repr(report)
+
+
+def test_a_product_reads_a_slice_that_was_just_written():
+    def function(x, weight):
+        wide = x.new_zeros(4, 10)
+        wide[:, :6] = 2 * x
+        return wide[:, :6] @ weight
+
+    x, weight = nbgrad.randn(4, 6), nbgrad.randn(6, 5)
+    assert_close(nbgrad.compile(function, fullgraph=True)(x, weight), function(x, weight))

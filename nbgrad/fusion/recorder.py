@@ -174,9 +174,10 @@ class Recorder:
         sources: list[Node | None] = [None] * len(operands)
         for slot in loop.body.used - {target}:
             if slot in buffers:
-                sources[slot], operands[slot] = self.values.read(
-                    buffers[slot], loop.shape, operands[slot]
-                )
+                source, at = self.values.read(buffers[slot], loop.shape, operands[slot])
+                if gate.product is not None and at.strides != operands[slot].strides:
+                    source, at = buffers[slot].value, operands[slot]  # its matrices assume those
+                sources[slot], operands[slot] = source, at
             elif operands[slot].kind == NUMBER:
                 sources[slot] = self._number(arguments[operands[slot].argument])
         loop, self.values.name = loop._replace(operands=operands), gate.name
