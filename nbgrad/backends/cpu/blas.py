@@ -37,6 +37,11 @@ def parameters(dtype: DType, depth: int, form: BlasForm) -> list[int]:
     return [function, *letters, depth, *form.pitches, *one_and_zero(dtype)]
 
 
+def _set_threads(controller: Any, count: int) -> None:
+    """threadpoolctl 3.8 heeds only the first thread that asks, but our users may be any."""
+    getattr(controller, "_real_set_num_threads", controller.set_num_threads)(count)
+
+
 class _SingleThreaded:
     """BLAS's thread count is process-wide: the first user lowers it, and the last restores it."""
 
@@ -52,7 +57,7 @@ class _SingleThreaded:
             if self.users == 0:
                 self.before = [(each, each.get_num_threads()) for each in controllers()]
                 for each, _ in self.before:
-                    each.set_num_threads(1)
+                    _set_threads(each, 1)
             self.users += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -60,7 +65,7 @@ class _SingleThreaded:
             self.users -= 1
             if self.users == 0:
                 for each, count in self.before:
-                    each.set_num_threads(count)
+                    _set_threads(each, count)
                 self.changed.notify_all()
 
     def before_fork(self) -> None:
