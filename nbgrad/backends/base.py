@@ -72,6 +72,7 @@ class Backend(abc.ABC):
     shares_host_memory = True  # whether `upload` and `download` may return what they are given
     widens_totals = True  # whether float32 scans and variances are worth working out in float64
     multiplies_narrow_floats = False  # whether `compile_product` takes float16 and bfloat16
+    has_host_libraries = False  # whether its storage is an ndarray, which LAPACK and FFTs may use
 
     def locate(self, requested: device) -> device:
         """The device that a name means. By default a type has just one, with no index."""

@@ -18,6 +18,8 @@ from nbgrad.kernels.loop import Loop
 
 
 class CpuBackend(NativeBackend):
+    has_host_libraries = True
+
     def allocate(self, length: int, dtype: DType, where: device) -> np.ndarray[Any, Any]:
         return memory.allocate(length, dtype.numpy)
 

@@ -16,9 +16,14 @@ _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"
 
 @functools.cache
 def _functions() -> Any:
-    from scipy.linalg import cython_blas
+    from scipy.linalg import cython_blas, cython_lapack
 
-    return cython_blas.__pyx_capi__
+    return cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__
+
+
+def routine(name: str, dtype: DType) -> int:
+    """The address of a routine of BLAS or LAPACK, named without its type's letter."""
+    return capsule_pointer(_functions()[_PREFIXES[dtype.name] + name])
 
 
 @functools.cache
@@ -32,9 +37,8 @@ def controllers() -> list[Any]:
 
 def parameters(dtype: DType, depth: int, form: BlasForm) -> list[int]:
     """The words that the `gemm` kernel reads: the function, then its constant arguments."""
-    function = capsule_pointer(_functions()[_PREFIXES[dtype.name] + "gemm"])
     letters = [ord("T" if each else "N") for each in form.transposed]
-    return [function, *letters, depth, *form.pitches, *one_and_zero(dtype)]
+    return [routine("gemm", dtype), *letters, depth, *form.pitches, *one_and_zero(dtype)]
 
 
 def _set_threads(controller: Any, count: int) -> None:
