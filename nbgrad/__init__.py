@@ -8,7 +8,7 @@ Use it as ``import nbgrad as torch``.
 from math import e, inf, nan, pi
 from types import SimpleNamespace as _Namespace
 
-from nbgrad import autograd, backends, cuda, func, nn, optim, testing
+from nbgrad import autograd, backends, cuda, fft, func, linalg, nn, optim, testing
 from nbgrad._tensor import Tensor
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
@@ -60,6 +60,12 @@ from nbgrad.func import vmap
 from nbgrad.graph import overrides as _overrides
 from nbgrad.jit import CaptureError, compile, explain
 from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
+from nbgrad.linalg.decompositions import pinverse
+from nbgrad.linalg.exponential import matrix_exp
+from nbgrad.linalg.products import cross_along_first as cross
+from nbgrad.linalg.products import matrix_power
+from nbgrad.linalg.solving import cholesky_inverse, cholesky_solve, det, logdet, slogdet
+from nbgrad.linalg.solving import inv as inverse
 from nbgrad.ops.conversion import clone, detach, resolve_conj, resolve_neg
 from nbgrad.ops.creation import (
     arange,

@@ -16,6 +16,8 @@ from nbgrad.core.spec import BATCHED, SPARSE
 from nbgrad.graph import batching, capture, mutation, overrides
 from nbgrad.graph.base import TensorBase, as_class, set_tensor_class, version_of
 from nbgrad.graph.families.maps import convert, copy_beside
+from nbgrad.linalg import decompositions, exponential, solving
+from nbgrad.linalg import products as matrix_products
 from nbgrad.ops import (
     conversion,
     creation,
@@ -452,6 +454,12 @@ class Tensor(TensorBase):
     baddbmm = products.baddbmm
     addmm_ = products.addmm_
     baddbmm_ = products.baddbmm_
+
+    inverse, pinverse = solving.inv, decompositions.pinverse
+    det, logdet, slogdet = solving.det, solving.logdet, solving.slogdet
+    cholesky_solve, cholesky_inverse = solving.cholesky_solve, solving.cholesky_inverse
+    cross, matrix_power = matrix_products.cross_along_first, matrix_products.matrix_power
+    matrix_exp = exponential.matrix_exp
 
     bernoulli = random.bernoulli
     multinomial = random.multinomial

@@ -617,6 +617,9 @@ TESTED_ELSEWHERE = {
     "test_large.py": "get_num_threads set_num_threads",
     "test_printing.py": "set_printoptions",
     "test_serialization.py": "load save",
+    "test_linalg.py": """
+        cholesky_inverse cholesky_solve cross det inverse logdet matrix_exp matrix_power pinverse
+        slogdet""",
     "test_vmap.py": "vmap",
     "test_subclasses.py": "as_subclass",
     "test_sparse.py": """
