@@ -41,7 +41,7 @@ class Recorder(CpuBackend):
 
     widens_totals = CudaBackend.widens_totals
     multiplies_narrow_floats = CudaBackend.multiplies_narrow_floats
-    polar_factors = CudaBackend.polar_factors
+    has_host_libraries = CudaBackend.has_host_libraries
 
     def __init__(self):
         self.steps = []

@@ -104,13 +104,6 @@ class Backend(abc.ABC):
     def argsort_rows(self, storage: Any, rows: int, length: int) -> Any:
         """Storage with the int64 indices that sort each row of a contiguous matrix."""
 
-    def polar_factors(self, storage: Any, shape: tuple[int, ...]) -> Any:
-        """Storage with ``U @ Vh`` of the thin SVD of each matrix of a contiguous batch.
-
-        None has it found by matrix products instead.
-        """
-        return None
-
     def compile_product(self, product: Product, call: Call) -> Launch | None:
         """A function for the product, or None to have it run as an ordinary reduction."""
         return None

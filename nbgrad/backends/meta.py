@@ -25,9 +25,6 @@ class MetaBackend(Backend):
     def argsort_rows(self, storage: Extent, rows: int, length: int) -> Extent:
         return Extent(8 * rows * length)
 
-    def polar_factors(self, storage: Extent, shape: tuple[int, ...]) -> Extent:
-        return storage
-
     def compile(self, loop: Loop, call: Call) -> Launch:
         prototype = call.prototype
         if prototype is None:

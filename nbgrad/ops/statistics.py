@@ -18,6 +18,8 @@ from nbgrad.graph.out import deliver
 from nbgrad.ops.conversion import cast
 from nbgrad.ops.scalars import as_real
 from nbgrad.primitives.arithmetic import root_of_squares
+from nbgrad.primitives.factorisations import singular_values
+from nbgrad.primitives.library import has_libraries
 from nbgrad.primitives.logic import where
 from nbgrad.primitives.piecewise import nan_to_num
 from nbgrad.primitives.rows import nuclear_norm
@@ -165,7 +167,8 @@ def norm(
     dims = reduced_dims(dim, x.ndim)
     if len(dims) != 2:
         raise RuntimeError(f"the nuclear norm is taken over two dimensions, but got {list(dims)}")
-    result = nuclear_norm(x.movedim(dims, (-2, -1)))
+    x = x.movedim(dims, (-2, -1))
+    result = singular_values(x).sum(-1) if has_libraries(x.device) else nuclear_norm(x)
     if keepdim:
         result = result.unsqueeze(dims[0]).unsqueeze(dims[1])
     return _finish("norm", result, dtype.to_real(), out)

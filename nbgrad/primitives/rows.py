@@ -72,17 +72,15 @@ class PolarFactor(_OverLastDims):
         self.keys, self.result = keys, keys[0].form
 
     def launch(self) -> Launch:
-        result = self.result
-        pack, backend = copier(self.keys[0], result), backend_of(result.device)
+        pack = copier(self.keys[0], self.result)
 
         def factor(given: Tensor) -> Tensor:
             x = pack(given)
-            if not x.is_meta and not x.isfinite().all():
+            if not x.isfinite().all():
                 raise RuntimeError(
                     "the singular values of a matrix with NaN or infinity are undefined"
                 )
-            found = backend.polar_factors(x._storage, result.shape)
-            return _orthonormalised(x).contiguous() if found is None else make(result, found)
+            return _orthonormalised(x).contiguous()
 
         return factor
 
@@ -97,7 +95,7 @@ def _inner_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 class NuclearNorm(_OverLastDims):
-    """The sum of the singular values over the last two dimensions."""
+    """The sum of the singular values over the last two dimensions, on a device without LAPACK."""
 
     name = "NuclearNorm"
 

@@ -32,10 +32,6 @@ class CpuBackend(NativeBackend):
     def argsort_rows(self, storage: np.ndarray[Any, Any], rows: int, length: int) -> Any:
         return storage.reshape(rows, length).argsort().astype(np.int64, copy=False).ravel()
 
-    def polar_factors(self, storage: np.ndarray[Any, Any], shape: tuple[int, ...]) -> Any:
-        left, _, right = np.linalg.svd(storage.reshape(shape), full_matrices=False)
-        return (left @ right).ravel()
-
     def memory(self, where: device) -> Memory:
         return memory.HOST_MEMORY
 
