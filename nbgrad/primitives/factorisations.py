@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
 _BLOCK = 64  # columns that LAPACK takes at a time, if its workspace has room for them
+_ITERATION_NS = 100  # times the square of the number of values
 
 
 class Packing:
@@ -176,7 +177,8 @@ class _Spectrum(Routine):
         values, *_, status = self.packed.places(job.result)
         real = job.scratch(values.spec.shape, values.spec.dtype.to_real())
         code = job.scratch(status.spec.shape, int32)
-        job.call(routine, *before, real, *after, code, flops=flops)
+        iterating = _ITERATION_NS * values.spec.shape[-2] ** 2
+        job.call(routine, *before, real, *after, code, flops=flops, other_ns=iterating)
         job.copy(real, values)
         job.copy(code, status)
 
@@ -261,7 +263,7 @@ class Eigh(_Spectrum):
             job, "heevd" if dtype.is_complex else "syevd",
             ["V" if self.vectors else "N", "L" if self.lower else "U", n, a, n],
             [argument for space in spaces for argument in (space, space.length)],
-            flops=(10 if self.vectors else 4) * n**3 + 2000 * n * n,
+            flops=(10 if self.vectors else 4) * n**3,
         )  # fmt: skip
 
     def _vectors(self, a: Tensor) -> Tensor:
@@ -317,7 +319,7 @@ class Svd(_Spectrum):
         how = {None: "N", "reduced": "S", "full": "A"}[self.vectors]
         self.call(
             job, "gesdd", [how, m, n, a, m], [u, m, vh, vh.spec.shape[-2], *work],
-            flops=(20 if self.vectors else 8) * m * n * k + 4000 * k * k + 4 * k * _size(u, vh),
+            flops=(20 if self.vectors else 8) * m * n * k + 4 * k * _size(u, vh),
         )  # fmt: skip
 
     def _reduced(self, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:

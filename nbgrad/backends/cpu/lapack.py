@@ -114,18 +114,23 @@ class Job:
         return source if source.pitch and not source.spec.flags else self.copied(source)
 
     def call(
-        self, routine: str, *arguments: Any, flops: float, always_splits: bool = False
+        self,
+        routine: str,
+        *arguments: Any,
+        flops: float,
+        other_ns: float = 0,
+        always_splits: bool = False,
     ) -> None:
         """Call a routine, named without its type's letter, for each matrix of the broadcast batch.
 
         An argument is `Matrices`, a `Workspace`, a letter, an int, or a float for a scalar of the
-        result's dtype. ``flops`` estimates one call on real numbers. A routine that
-        ``always_splits`` would use BLAS's own threads at any size.
+        result's dtype. One call on real numbers takes about ``flops`` in BLAS, and ``other_ns``
+        outside it. A routine that ``always_splits`` would use BLAS's own threads at any size.
         """
         dtype = self.result.spec.dtype
         flops *= 4 if dtype.is_complex else 1
         batch = layout.broadcast_shapes(a.spec.shape[:-2] for a in arguments if type(a) is Matrices)
-        nanoseconds = math.prod(batch) * (CALL_NS + flops / FLOPS_PER_NS)
+        nanoseconds = math.prod(batch) * (CALL_NS + other_ns + flops / FLOPS_PER_NS)
         arguments += (0,) * (ARGUMENT_COUNT - len(arguments))
         inner, *outer = _axes(batch, arguments)
         inner = inner._replace(
