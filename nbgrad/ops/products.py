@@ -5,11 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.core import layout
-from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.out import deliver
 from nbgrad.ops.creation import efficient_zeros
-from nbgrad.ops.joining import stack
 from nbgrad.ops.mutating import in_place_of
 from nbgrad.primitives import products
 
@@ -184,25 +182,3 @@ def trace(input: Tensor) -> Tensor:
     if input._spec.ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {input.ndim}")
     return input.diagonal().sum()
-
-
-def cross(
-    input: Tensor, other: Tensor, dim: int | None = None, *, out: Tensor | None = None
-) -> Tensor:
-    """The cross product of vectors along ``dim``, which by default is the first of size 3."""
-    check_tensor(input, "cross")
-    check_tensor(other, "cross", "other")
-    if dim is None:
-        dim = input.shape.index(3) if 3 in input.shape else -1
-    if input.ndim != other.ndim or (input.size(dim), other.size(dim)) != (3, 3):
-        raise RuntimeError(
-            f"cross: inputs must have as many dimensions, and size 3 in dimension {dim}, but got "
-            f"{list(input.shape)} and {list(other.shape)}"
-        )
-    return deliver("cross", _cross(input, other, dim=layout.wrap_dim(dim, input.ndim)), out)
-
-
-@fused("Cross")
-def _cross(input: Tensor, other: Tensor, *, dim: int) -> Tensor:
-    a, b = input.unbind(dim), other.unbind(dim)
-    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], dim)

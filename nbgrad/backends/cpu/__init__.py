@@ -21,6 +21,8 @@ from nbgrad.kernels.routines.statements import Routine
 
 
 class CpuBackend(NativeBackend):
+    has_host_libraries = True
+
     def allocate(self, length: int, dtype: DType, where: device) -> np.ndarray[Any, Any]:
         return memory.allocate(length, dtype.numpy)
 
@@ -35,10 +37,6 @@ class CpuBackend(NativeBackend):
 
     def rank_rows(self, storage: Any, rows: int, length: int, start: int, stop: int) -> Any:
         return ranking.ranked(storage.reshape(rows, length), start, stop).ravel()
-
-    def polar_factors(self, storage: np.ndarray[Any, Any], shape: tuple[int, ...]) -> Any:
-        left, _, right = np.linalg.svd(storage.reshape(shape), full_matrices=False)
-        return (left @ right).ravel()
 
     def memory(self, where: device) -> Memory:
         return memory.HOST_MEMORY

@@ -16,9 +16,14 @@ _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"
 
 @functools.cache
 def _functions() -> Any:
-    from scipy.linalg import cython_blas
+    from scipy.linalg import cython_blas, cython_lapack
 
-    return cython_blas.__pyx_capi__
+    return cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__
+
+
+def routine(name: str, dtype: DType) -> int:
+    """The address of a routine of BLAS or LAPACK, named without its type's letter."""
+    return capsule_pointer(_functions()[_PREFIXES[dtype.name] + name])
 
 
 @functools.cache
@@ -32,9 +37,13 @@ def controllers() -> list[Any]:
 
 def parameters(dtype: DType, depth: int, form: BlasForm) -> list[int]:
     """The words that the `gemm` kernel reads: the function, then its constant arguments."""
-    function = capsule_pointer(_functions()[_PREFIXES[dtype.name] + "gemm"])
     letters = [ord("T" if each else "N") for each in form.transposed]
-    return [function, *letters, depth, *form.pitches, *one_and_zero(dtype)]
+    return [routine("gemm", dtype), *letters, depth, *form.pitches, *one_and_zero(dtype)]
+
+
+def _set_threads(controller: Any, count: int) -> None:
+    """threadpoolctl 3.8 heeds only the first thread that asks, but our users may be any."""
+    getattr(controller, "_real_set_num_threads", controller.set_num_threads)(count)
 
 
 class _SingleThreaded:
@@ -52,7 +61,7 @@ class _SingleThreaded:
             if self.users == 0:
                 self.before = [(each, each.get_num_threads()) for each in controllers()]
                 for each, _ in self.before:
-                    each.set_num_threads(1)
+                    _set_threads(each, 1)
             self.users += 1
 
     def __exit__(self, *exception: object) -> None:
@@ -60,7 +69,7 @@ class _SingleThreaded:
             self.users -= 1
             if self.users == 0:
                 for each, count in self.before:
-                    each.set_num_threads(count)
+                    _set_threads(each, count)
                 self.changed.notify_all()
 
     def before_fork(self) -> None:
