@@ -173,7 +173,9 @@ class Recorder:
             return gate.run(*arguments)
         sources: list[Node | None] = [None] * len(operands)
         for slot in loop.body.used - {target}:
-            if slot in buffers:
+            if slot in buffers and gate.product is not None:  # its strides are fixed already
+                sources[slot] = buffers[slot].value
+            elif slot in buffers:
                 sources[slot], operands[slot] = self.values.read(
                     buffers[slot], loop.shape, operands[slot]
                 )
