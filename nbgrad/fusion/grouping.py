@@ -102,6 +102,7 @@ def _can_join(a: Group, b: Group) -> bool:
 class _Grouper:
     def __init__(self, units: Sequence[Unit]) -> None:
         self.checked = set(ancestors([unit.node for unit in units if unit.node.kind is Kind.CHECK]))
+        self.has_updates = any(unit.node.base is not None for unit in units)
         self.makers: dict[Node, Group] = {}
         self.readers: dict[Node, list[tuple[Node, Operand]]] = defaultdict(list)
 
@@ -124,11 +125,9 @@ class _Grouper:
             self.readers[source].append((node, operand))
 
     def _spares_checks(self, a: Group, b: Group) -> bool:
-        """What a check needs must not drag an update ahead of it."""
-        nodes = [unit.node for unit in a.units + b.units] if self.checked else []
-        return self.checked.isdisjoint(nodes) or all(
-            n.base is None or n in self.checked for n in nodes
-        )
+        """What a check needs must not drag an update ahead of it, even by way of other groups."""
+        units = a.units + b.units if self.checked and self.has_updates else []
+        return len({unit.node in self.checked for unit in units}) < 2
 
     def _relatives(self, unit: Unit) -> Iterator[Node]:
         """What it reads, newest first, and then what reads the same as its largest operands."""
