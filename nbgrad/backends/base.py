@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +65,16 @@ class Product(NamedTuple):
     right: Operand
     result: Operand
 
+    @classmethod
+    def unarranged(cls, shape: tuple[int, ...], operands: Sequence[Operand]) -> Product:
+        """A batch of 1 x 1 matrices, which is summed along where the result has no stride."""
+        padded = (each._replace(strides=(*each.strides, 0, 0, 0)) for each in operands)
+        return cls((*shape, 1, 1, 1), *padded)
+
+    @property
+    def is_unarranged(self) -> bool:
+        return self.shape[-3:] == (1, 1, 1)
+
 
 class Backend(abc.ABC):
     """One type of device."""
@@ -72,6 +82,7 @@ class Backend(abc.ABC):
     shares_host_memory = True  # whether `upload` and `download` may return what they are given
     widens_totals = True  # whether float32 scans and variances are worth working out in float64
     multiplies_narrow_floats = False  # whether `compile_product` takes float16 and bfloat16
+    multiplies_windows = False  # whether it takes products that are `unarranged`
 
     def locate(self, requested: device) -> device:
         """The device that a name means. By default a type has just one, with no index."""
