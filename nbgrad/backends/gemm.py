@@ -1,4 +1,4 @@
-"""A product's strides as the arguments of BLAS's ``gemm``, on the CPU or a GPU."""
+"""A product's strides, simplified, and as the arguments of BLAS's ``gemm`` on any device."""
 
 from __future__ import annotations
 
@@ -10,6 +10,19 @@ from nbgrad.backends.base import Product
 from nbgrad.core.dtypes import dtype as DType
 
 LARGEST_INT = 2**31 - 1
+
+# A loop dimension: its size, then its strides in the left and right factors and in the result.
+Dim = tuple[int, int, int, int]
+
+
+def joined(dims: list[Dim]) -> list[Dim]:
+    """Join the dimensions that every operand steps through evenly. The innermost comes last."""
+    merged: list[Dim] = []
+    for dim in dims:
+        if merged and all(outer == inner * dim[0] for outer, inner in zip(merged[-1][1:], dim[1:])):
+            dim = (merged.pop()[0] * dim[0], *dim[1:])
+        merged.append(dim)
+    return merged
 
 
 class BlasForm(NamedTuple):

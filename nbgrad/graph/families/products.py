@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from nbgrad.backends.base import Call, Launch, Product
+from nbgrad.backends.gemm import Dim, joined
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import Shape
 from nbgrad.core.spec import Spec
@@ -16,12 +17,9 @@ from nbgrad.graph.widening import Recipe, recipes
 from nbgrad.kernels import loop as loops
 from nbgrad.kernels.loop import Body, Loop, Operand
 
-# A loop dimension: its size, then its strides in the left and right factors and in the result.
-Dim = tuple[int, int, int, int]
-
 
 @functools.cache
-def _products(dtype: DType, summed: bool) -> Body:
+def products(dtype: DType, summed: bool) -> Body:
     product = loops.read(0, dtype) * loops.read(1, dtype)
     if not summed:
         return Body(loops.write(2, product, dtype))
@@ -30,13 +28,7 @@ def _products(dtype: DType, summed: bool) -> Body:
 
 
 def _merged(dims: list[Dim]) -> list[Dim]:
-    """Join the dimensions that every operand steps through evenly. The innermost comes last."""
-    merged: list[Dim] = []
-    for dim in sorted(dims, key=lambda dim: (dim[3], dim[1], dim[2]), reverse=True):
-        if merged and all(outer == inner * dim[0] for outer, inner in zip(merged[-1][1:], dim[1:])):
-            dim = (merged.pop()[0] * dim[0], *dim[1:])
-        merged.append(dim)
-    return merged
+    return joined(sorted(dims, key=lambda dim: (dim[3], dim[1], dim[2]), reverse=True))
 
 
 def _classify(shape: Shape, operands: Sequence[Operand]) -> tuple[list[Dim], ...]:
@@ -71,7 +63,7 @@ def contraction(
             if product is None and not at_any_speed:
                 return None
         summed = tuple(dim for dim, stride in enumerate(operands[2].strides) if not stride)
-        body = _products(result.dtype, summed=bool(depth) or 0 in shape)
+        body = products(result.dtype, summed=bool(depth) or 0 in shape)
         call = Call(argument_count, make(result, None), device=result.device)
         return gated(Loop(body, shape, operands, summed if body.fold else ()), call, product)
 

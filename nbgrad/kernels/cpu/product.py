@@ -28,6 +28,12 @@ def define(dtype: DType, lanes: int, vectors: int, height: int, packing: str) ->
     return as_kernel(emit)
 
 
+def multiply_add(build: Builder, a: Any, b: Any, c: Any) -> Any:
+    if isinstance(a.type.element, ir.IntType):
+        return build.ir.add(build.ir.mul(a, b), c)
+    return build.call(f"llvm.fmuladd.{suffix(a.type)}", a.type, a, b, c)
+
+
 class _Product:
     def __init__(
         self, build: Builder, dtype: DType, lanes: int, vectors: int, height: int, pointers: Any,
@@ -113,13 +119,8 @@ class _Product:
                 factor = build.load(build.advance(row, level, self.left_depth), self.kind.element)
                 factor = build.splat(factor, self.lanes)
                 for values, total in zip(panel, totals):
-                    code.store(self._multiply_add(factor, values, code.load(total)), total)
+                    code.store(multiply_add(build, factor, values, code.load(total)), total)
         return [[code.load(total) for total in totals] for totals in sums]
-
-    def _multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        if self.dtype.is_floating_point:
-            return self.build.call(f"llvm.fmuladd.{suffix(self.kind)}", self.kind, a, b, c)
-        return self.build.ir.add(self.build.ir.mul(a, b), c)
 
     def _write(
         self, result: Any, sums: list[list[Any]], count: Any, masks: list[Any], adds: Any
