@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbgrad.backends.base import Product
-from nbgrad.backends.cpu import matmul, memory
+from nbgrad.backends.cpu import contraction, matmul, memory
 from nbgrad.backends.launch import Memory, NativeBackend
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype as DType
@@ -18,6 +18,8 @@ from nbgrad.kernels.loop import Loop
 
 
 class CpuBackend(NativeBackend):
+    multiplies_windows = True
+
     def allocate(self, length: int, dtype: DType, where: device) -> np.ndarray[Any, Any]:
         return memory.allocate(length, dtype.numpy)
 
@@ -45,5 +47,7 @@ class CpuBackend(NativeBackend):
         return schedule(loop, argument_count)
 
     def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
+        if product.is_unarranged:
+            return contraction.stages(product, argument_count)
         stage = matmul.stage_of(product)
         return [stage] if stage else []
