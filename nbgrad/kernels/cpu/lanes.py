@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 
 from nbgrad.core.dtypes import float32
+from nbgrad.kernels.cpu import nearby
 from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, suffix, vector_of, vector_type
 from nbgrad.kernels.cpu.kernel import Kernel
 from nbgrad.kernels.expr import Expr, walk
@@ -155,11 +156,26 @@ class Lanes:
         picks = [self.width if i % pitch else i // pitch for i in range(pitch * self.width)]
         return self.build.shuffle(vector, ir.Constant(vector.type, None), picks)
 
+    def _gather(self, place: Expr, kind: Any) -> Any:
+        build, size = self.build, place.dtype.itemsize
+
+        def gather() -> Any:
+            return build.gather(self._addresses(place), kind, self._full_mask())
+
+        is_plain = self._is_scattered(place) and self.frame.steps[place.detail[0]] == 0
+        found = is_plain and nearby.split(place, self.frame.kernel.varying, self.width)
+        if not found:
+            return gather()
+        start, (*shared, indices) = self._first_address(place), self.evaluate([*found[0], found[1]])
+        for term in shared:
+            start = build.advance(start, build.ir.extract_element(term, INT32(0)), size)
+        return nearby.load(build, start, indices, kind, size, self.mask, gather)
+
     def _load(self, place: Expr) -> Any:
         build, pitch = self.build, self._pitch(place)
         kind = vector_type(place.dtype, self.width)
         if pitch is None:
-            return build.gather(self._addresses(place), kind, self._full_mask())
+            return self._gather(place, kind)
         address = self._first_address(place)
         if pitch == 0:
             return build.splat(build.load(address, kind.element), self.width)
