@@ -18,5 +18,37 @@ from nbgrad.nn.functional.activations import (
     softplus,
     tanh,
 )
+from nbgrad.nn.functional.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    unfold,
+)
 from nbgrad.nn.functional.layers import dropout, embedding, layer_norm, linear
 from nbgrad.nn.functional.losses import cross_entropy, mse_loss, nll_loss
+from nbgrad.nn.functional.normalisation import (
+    batch_norm,
+    group_norm,
+    instance_norm,
+    normalize,
+    rms_norm,
+)
+from nbgrad.nn.functional.padding import pad
+from nbgrad.nn.functional.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from nbgrad.nn.functional.resampling import interpolate, pixel_shuffle, pixel_unshuffle
