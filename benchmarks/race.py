@@ -35,13 +35,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .cases import Case, compiled, matmul, operators, programs, transforms
+from .cases import Case, compiled, convolution, matmul, operators, programs, transforms
 
 SUITES = {
     "operators": operators.CASES,
     "programs": programs.CASES,
     "compiled": compiled.CASES,
     "matmul": matmul.CASES,
+    "convolution": convolution.CASES,
     "transforms": transforms.CASES,
 }
 GPU_SUITES = SUITES | {"operators": operators.GPU_CASES}
