@@ -41,6 +41,7 @@ class Recorder(CpuBackend):
 
     widens_totals = CudaBackend.widens_totals
     multiplies_narrow_floats = CudaBackend.multiplies_narrow_floats
+    multiplies_windows = CudaBackend.multiplies_windows
     polar_factors = CudaBackend.polar_factors
 
     def __init__(self):
@@ -163,6 +164,20 @@ def test_factories_compile(factory, request):
     assert all(map(compiled, frames))
     if request.node.callspec.id not in USES_FLOAT64:
         assert_no_float64(frames)
+
+
+def test_convolutional_layers_compile():
+    nn = nbgrad.nn
+
+    def train():
+        dense, depthwise = nn.Conv2d(3, 4, 3, 2, 1), nn.Conv2d(4, 4, 3, groups=4)
+        resize = nn.Upsample(scale_factor=2, mode="bilinear")
+        model = nn.Sequential(dense, depthwise, nn.MaxPool2d(3, 2), resize)
+        model(nbgrad.ones(2, 3, 20, 20, requires_grad=True)).sum().backward()
+
+    frames = kernels_of(train)
+    assert all(map(compiled, frames))
+    assert_no_float64(frames)
 
 
 def every_nest(x):
