@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbgrad.backends.base import Product
-from nbgrad.backends.cpu import matmul, memory, ranking
+from nbgrad.backends.cpu import contraction, matmul, memory, ranking
 from nbgrad.backends.launch import Memory, NativeBackend
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import dtype as DType
@@ -22,6 +22,7 @@ from nbgrad.kernels.routines.statements import Routine
 
 class CpuBackend(NativeBackend):
     has_host_libraries = True
+    multiplies_windows = True
 
     def allocate(self, length: int, dtype: DType, where: device) -> np.ndarray[Any, Any]:
         return memory.allocate(length, dtype.numpy)
@@ -66,5 +67,7 @@ class CpuBackend(NativeBackend):
         return jobs.stage_of(job)
 
     def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
+        if product.is_unarranged:
+            return contraction.stages(product, argument_count)
         stage = matmul.stage_of(product)
         return [stage] if stage else []
