@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from nbgrad._tensor import Tensor
 from nbgrad.nn import functional as F
 from nbgrad.nn.module import Module
+from nbgrad.nn.parameter import Parameter
+from nbgrad.ops.creation import empty
 
 
 class _Activation(Module):
@@ -39,6 +41,11 @@ class _MaybeInPlace(_Activation):
         super().__init__(inplace=inplace)
 
 
+class _QuietlyInPlace(_MaybeInPlace):
+    def extra_repr(self) -> str:
+        return ""  # as PyTorch prints them
+
+
 class _WithoutSettings(_Activation):
     def __init__(self) -> None:
         super().__init__()
@@ -59,6 +66,15 @@ class SELU(_MaybeInPlace, function=F.selu): ...
 
 
 class SiLU(_MaybeInPlace, function=F.silu): ...
+
+
+class Mish(_MaybeInPlace, function=F.mish): ...
+
+
+class Hardsigmoid(_QuietlyInPlace, function=F.hardsigmoid): ...
+
+
+class Hardswish(_QuietlyInPlace, function=F.hardswish): ...
 
 
 class Sigmoid(_WithoutSettings, function=F.sigmoid): ...
@@ -99,3 +115,29 @@ class Softplus(_Activation, function=F.softplus):
 class Hardtanh(_Activation, function=F.hardtanh):
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__(min_val=min_val, max_val=max_val, inplace=inplace)
+
+
+class GLU(_Activation, function=F.glu):
+    def __init__(self, dim: int = -1) -> None:
+        super().__init__(dim=dim)
+
+
+class PReLU(Module):
+    """`functional.prelu`, with slopes that start at ``init``."""
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: Any = None, dtype: Any = None
+    ) -> None:
+        super().__init__()
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = Parameter(empty(num_parameters, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.weight.detach().fill_(self.init)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.prelu(input, self.weight)
+
+    def extra_repr(self) -> str:
+        return f"num_parameters={self.num_parameters}"

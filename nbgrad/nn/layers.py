@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from nbgrad._tensor import Tensor
 from nbgrad.core.layout import as_ints
 from nbgrad.nn import functional as F
 from nbgrad.nn import init
+from nbgrad.nn.functional.layers import check_dropout
 from nbgrad.nn.module import Module
 from nbgrad.nn.parameter import Parameter
 from nbgrad.ops.creation import empty
@@ -35,6 +37,21 @@ class Flatten(Module):
 
     def extra_repr(self) -> str:
         return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
+
+
+class Unflatten(Module):
+    """Splits one dimension into several."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
+        as_ints(unflattened_size, "unflattened_size")
+        self.dim, self.unflattened_size = dim, unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.unflatten(self.dim, self.unflattened_size)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, unflattened_size={self.unflattened_size}"
 
 
 class Linear(Module):
@@ -112,19 +129,28 @@ class LayerNorm(Module):
         return f"{self.normalized_shape}, eps={self.eps}, {affine}"
 
 
-class Dropout(Module):
-    """`functional.dropout`, while the module is training."""
-
+class _Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
-        F.dropout(empty(0, device="meta"), p, training=False)  # checks p
+        check_dropout(p)
         self.p, self.inplace = p, inplace
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, inplace={self.inplace}"
+
+
+class Dropout(_Dropout):
+    """`functional.dropout`, while the module is training."""
 
     def forward(self, input: Tensor) -> Tensor:
         return F.dropout(input, self.p, self.training, self.inplace)
 
-    def extra_repr(self) -> str:
-        return f"p={self.p}, inplace={self.inplace}"
+
+class Dropout2d(_Dropout):
+    """`functional.dropout2d`, while the module is training."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout2d(input, self.p, self.training, self.inplace)
 
 
 class Embedding(Module):
@@ -151,7 +177,7 @@ class Embedding(Module):
         values = empty(shape, device=device, dtype=dtype) if _weight is None else _weight
         self.weight = Parameter(values, requires_grad=not _freeze)
         nothing = self.weight.new_empty(0, dtype=int)
-        F.embedding(nothing, self.weight, padding_idx, sparse=sparse)  # checks the options
+        F.embedding(nothing, self.weight, padding_idx)  # checks the index
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.max_norm, self.norm_type = max_norm, norm_type
@@ -183,6 +209,7 @@ class Embedding(Module):
 
     def extra_repr(self) -> str:
         usual = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
+        usual["sparse"] = False
         options = [
             f"{key}={vars(self)[key]}" for key, each in usual.items() if vars(self)[key] != each
         ]

@@ -23,6 +23,17 @@ def leaky_relu(x: Any, slope: Any) -> Any:
     return where(x > 0, x, x * slope)
 
 
+@pointwise(
+    kinds=[FLOATING],
+    derivative=(
+        lambda g, x, slope: where(x > 0, g, g * slope),
+        lambda g, x: where(x > 0, 0, g * x),
+    ),
+)
+def prelu(x: Any, slope: Any) -> Any:
+    return leaky_relu(x, slope)
+
+
 @_activation(lambda g, x, low, high: where((x <= low) | (x >= high), 0, g), "low", "high")
 def hardtanh(x: Any, low: Any, high: Any) -> Any:
     return clamp(x, low, high)
@@ -82,3 +93,30 @@ def softplus(x: Any, beta: Any, threshold: Any) -> Any:
 @_activation(lambda g, x: g * sigmoid(-x))
 def log_sigmoid(x: Any) -> Any:
     return clamp_max(x, 0) - log1p(exp(-abs(x)))
+
+
+def _mish_gate(x: Any) -> Any:
+    """``tanh(softplus(x))`` from one exponential. From 20 on it rounds to 1."""
+    power = exp(clamp_max(x, 20))
+    excess = power * (power + 2)
+    return excess / (excess + 2)
+
+
+def _mish_slope(g: Any, x: Any) -> Any:
+    gate = _mish_gate(x)
+    return g * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
+@_activation(_mish_slope)
+def mish(x: Any) -> Any:
+    return x * _mish_gate(x)
+
+
+@_activation(lambda g, x: where((x > -3) & (x < 3), g * (1 / 6), 0))
+def hardsigmoid(x: Any) -> Any:
+    return clamp(x + 3, 0, 6) / 6
+
+
+@_activation(lambda g, x: where(x <= -3, 0, where(x < 3, g * (x * (1 / 3) + 0.5), g)))
+def hardswish(x: Any) -> Any:
+    return x * hardsigmoid(x)

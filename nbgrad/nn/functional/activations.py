@@ -7,8 +7,11 @@ from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.core.dtypes import INTEGER
+from nbgrad.core.layout import as_int
+from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.ops import softmax as plain
+from nbgrad.ops.conversion import cast, widened
 from nbgrad.primitives import activations, piecewise, transcendental
 from nbgrad.primitives.define import Operator
 
@@ -51,6 +54,24 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     return _run(activations.leaky_relu, inplace, input, float(negative_slope))
 
 
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with a learnt slope: one for all elements, or one for each channel (dim 1)."""
+    check_tensor(input, "prelu")
+    check_tensor(weight, "prelu", "weight")
+    spec, slopes = input._spec, weight._spec
+    channels = spec.shape[1] if spec.ndim > 1 else 1
+    if slopes.ndim > 1 or slopes.numel not in (1, channels) or slopes.dtype is not spec.dtype:
+        raise RuntimeError(
+            f"prelu(): weight must be a scalar or a vector of {spec.dtype}, with one slope or one "
+            f"for each of {channels} channels, but is {slopes.dtype} of shape {list(slopes.shape)}"
+        )
+    if slopes.ndim and not spec.ndim:
+        weight = weight.view(())
+    elif slopes.numel != 1 and spec.ndim > 2:
+        weight = weight.view(channels, *[1] * (spec.ndim - 2))
+    return activations.prelu(input, weight)
+
+
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """``x`` above zero, and ``alpha * (exp(x) - 1)`` elsewhere."""
     return _run(activations.elu, inplace, input, float(alpha), 1.0)
@@ -71,6 +92,39 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """``x * sigmoid(x)``."""
     return _run(activations.silu, inplace, input)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """``x * tanh(softplus(x))``."""
+    return _run(activations.mish, inplace, input)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """A straight ramp from 0 at -3 to 1 at 3."""
+    return _run(activations.hardsigmoid, inplace, input)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """``x * hardsigmoid(x)``."""
+    return _run(activations.hardswish, inplace, input)
+
+
+@fused("Glu")
+def _glu(input: Tensor, *, dim: int) -> Tensor:
+    check_tensor(input, "glu")
+    if not input.ndim or input.size(dim) % 2:
+        raise RuntimeError(
+            f"Halving dimension must be even, but glu() got dimension {dim} of {list(input.shape)}"
+        )
+    if not input.dtype.is_floating_point:
+        raise NotImplementedError(f"glu() needs a floating point input, but got {input.dtype}")
+    values, gates = widened(input).chunk(2, dim)
+    return cast(values * gates.sigmoid(), input.dtype)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along ``dim``, times the `sigmoid` of the second."""
+    return _glu(input, dim=as_int(dim, "dim"))
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from nbgrad._tensor import Tensor
+from nbgrad.autograd import Function
 from nbgrad.core.dtypes import COMPLEX, FLOATING, bool_, int32, int64
 from nbgrad.core.layout import as_int, as_ints, broadcasts_to
+from nbgrad.core.spec import Spec, spec_of
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
+from nbgrad.kernels.expr import require
 from nbgrad.ops.conversion import cast, widened
+from nbgrad.ops.creation import arange
 from nbgrad.ops.products import matmul
 from nbgrad.ops.random import coin_flips
 from nbgrad.primitives.define import pointwise
 from nbgrad.primitives.logic import where
+from nbgrad.sparse.construction import sparse_coo_tensor
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``input @ weight.T + bias``, over the last dimension of ``input``."""
     check_tensor(input, "linear")
     check_tensor(weight, "linear", "weight")
+    if input._spec.ndim > 2 and not input._spec.contiguous:
+        input = input.contiguous()  # so that the weight's gradient is one product, not a batch
     product = matmul(input, weight.t())
     if bias is None:
         return product
@@ -83,20 +91,100 @@ def _dropped(x: Any, kept: Any, scale: Any) -> Any:
     return x * where(kept, scale, 0)
 
 
+def check_dropout(p: float) -> None:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+
+
+def survivors_scale(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def _drop(input: Tensor, choices: Spec, p: float, inplace: bool) -> Tensor:
+    kept = coin_flips(choices, 1 - float(p))
+    return (_dropped.in_place if inplace else _dropped)(input, kept, survivors_scale(p))
+
+
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability ``p``, and scale the others to keep the mean."""
     check_tensor(input, "dropout")
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+    check_dropout(p)
     if not training or p == 0:
         return input
-    kept = coin_flips(input._spec.fresh(bool_), 1 - float(p))
-    return (_dropped.in_place if inplace else _dropped)(input, kept, 1 / (1 - p) if p < 1 else 0.0)
+    return _drop(input, input._spec.fresh(bool_), p, inplace)
+
+
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels, for an input of shape ``(N, C, H, W)``."""
+    check_tensor(input, "dropout2d")
+    check_dropout(p)
+    spec = input._spec
+    if spec.ndim != 4:
+        warnings.warn(
+            f"dropout2d: Received a {spec.ndim}D input, not (N, C, H, W). Its first two "
+            "dimensions are taken as the batch and the channels.",
+            stacklevel=2,
+        )
+    if not training or p == 0:
+        return input
+    if spec.ndim < 2:
+        raise RuntimeError(f"dropout2d() needs at least 2 dimensions, but got {list(spec.shape)}")
+    channels = spec.shape[:2] + (1,) * (spec.ndim - 2)
+    return _drop(input, spec_of(channels, None, bool_, spec.device), p, inplace)
+
+
+@pointwise(
+    name="one_hot",
+    factors=["count"],
+    integer_error=lambda: RuntimeError(
+        "Class values must be non-negative and smaller than num_classes."
+    ),
+)
+def _is_class(value: Any, column: Any, count: Any) -> Any:
+    return require((value >= 0) & (value < count), (value == column).cast(int64))
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """A new last dimension, with a 1 at each class index and zeros elsewhere.
+
+    By default it is just long enough for the largest, which `compile` cannot capture.
+    """
+    check_tensor(tensor, "one_hot", "tensor")
+    if tensor.dtype is not int64:
+        raise RuntimeError(f"one_hot() needs indices of dtype torch.int64, but got {tensor.dtype}")
+    count = as_int(num_classes, "num_classes")
+    if count == -1 and tensor.numel():
+        count = max(int(tensor.max()) + 1, 1)
+    if count < 1:
+        raise RuntimeError(
+            f"one_hot(): num_classes must be positive, or -1 with a tensor that is not empty, but "
+            f"got {count} with shape {list(tensor.shape)}"
+        )
+    return _is_class(tensor.unsqueeze(-1), arange(count, device=tensor.device), count)
 
 
 @pointwise(name="embedding", derivative=[lambda g, share: where(share == 0, 0, g * share)])
 def _with_gradient_scaled(x: Any, share: Any) -> Any:
     return x
+
+
+class _SparseLookup(Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, picks: Tensor) -> Tensor:
+        ctx.shape = weight.shape
+        ctx.save_for_backward(picks)
+        ctx.save_for_forward(picks)
+        return weight.index_select(0, picks)
+
+    @staticmethod
+    def vjp(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
+        return sparse_coo_tensor(ctx.saved_tensors[0][None], g, ctx.shape), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return tangent.index_select(0, ctx.saved_tensors[0])
 
 
 def embedding(
@@ -110,7 +198,8 @@ def embedding(
 ) -> Tensor:
     """The rows of ``weight`` that ``input`` names. Row ``padding_idx`` gets no gradient.
 
-    With ``max_norm``, those rows are first shrunk to that norm, in ``weight`` itself.
+    With ``max_norm``, those rows are first shrunk to that norm, in ``weight`` itself. With
+    ``sparse``, the gradient is a sparse tensor, which `compile` and `vmap` cannot make.
     """
     check_tensor(input, "embedding")
     check_tensor(weight, "embedding", "weight")
@@ -119,8 +208,6 @@ def embedding(
             f"embedding() needs int32 or int64 indices and a 2-D weight, but got {input.dtype} "
             f"and shape {list(weight.shape)}"
         )
-    if sparse:
-        raise NotImplementedError("embedding() gives dense gradients only: use sparse=False")
     count, picks = len(weight), input.reshape(-1)
     if padding_idx is not None and not -count <= as_int(padding_idx, "padding_idx") < count:
         raise AssertionError(f"Padding_idx must be within num_embeddings, {count}: {padding_idx}")
@@ -128,7 +215,7 @@ def embedding(
         rows = weight.detach().index_select(0, picks)
         sizes = rows.norm(norm_type, 1, True)
         weight.detach()[picks] = where(sizes > max_norm, rows * (max_norm / (sizes + 1e-7)), rows)
-    rows = weight.index_select(0, picks)
+    rows = _SparseLookup.apply(weight, picks) if sparse else weight.index_select(0, picks)
     if scale_grad_by_freq:
         uses = picks.new_zeros(count).index_add(0, picks, picks.new_ones(len(picks)))
         rows = _with_gradient_scaled(rows, uses[picks].to(rows.dtype).reciprocal()[:, None])
