@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import no_grad
 from nbgrad.fusion.fused import fused
+from nbgrad.nn.utils import rnn as rnn
 from nbgrad.ops.creation import zeros
 from nbgrad.ops.joining import stack
 
