@@ -5,6 +5,7 @@
     python -m benchmarks.race matmul --mean 1.0 --worst 0.8
     python -m benchmarks.race operators --device cuda
     python -m benchmarks.race compiled
+    python -m benchmarks.race layers --match LSTM
 
 Each library runs in a process of its own, so that their thread pools do not fight, and the two
 take turns for several rounds. A ratio is PyTorch's time over nbgrad's: above 1, nbgrad is ahead.
@@ -35,12 +36,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .cases import Case, compiled, matmul, operators, programs, transforms
+from .cases import Case, compiled, layers, matmul, operators, programs, transforms
 
 SUITES = {
     "operators": operators.CASES,
     "programs": programs.CASES,
     "compiled": compiled.CASES,
+    "layers": layers.CASES,
     "matmul": matmul.CASES,
     "transforms": transforms.CASES,
 }
