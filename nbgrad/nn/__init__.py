@@ -6,11 +6,16 @@ from nbgrad.nn import functional, init, utils
 from nbgrad.nn.activations import (
     ELU,
     GELU,
+    GLU,
     SELU,
+    Hardsigmoid,
+    Hardswish,
     Hardtanh,
     LeakyReLU,
     LogSigmoid,
     LogSoftmax,
+    Mish,
+    PReLU,
     ReLU,
     ReLU6,
     Sigmoid,
@@ -19,6 +24,7 @@ from nbgrad.nn.activations import (
     Softplus,
     Tanh,
 )
+from nbgrad.nn.attention import MultiheadAttention
 from nbgrad.nn.containers import ModuleList, Sequential
 from nbgrad.nn.convolution import (
     Conv1d,
@@ -29,8 +35,31 @@ from nbgrad.nn.convolution import (
     ConvTranspose3d,
     Unfold,
 )
-from nbgrad.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear
-from nbgrad.nn.losses import CrossEntropyLoss, MSELoss, NLLLoss
+from nbgrad.nn.layers import (
+    Dropout,
+    Dropout2d,
+    Embedding,
+    Flatten,
+    Identity,
+    LayerNorm,
+    Linear,
+    Unflatten,
+)
+from nbgrad.nn.losses import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CosineSimilarity,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MarginRankingLoss,
+    MSELoss,
+    NLLLoss,
+    PairwiseDistance,
+    SmoothL1Loss,
+    TripletMarginLoss,
+)
 from nbgrad.nn.module import Module
 from nbgrad.nn.normalisation import (
     BatchNorm1d,
@@ -74,10 +103,18 @@ from nbgrad.nn.pooling import (
     MaxPool2d,
     MaxPool3d,
 )
+from nbgrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell, RNNCellBase
 from nbgrad.nn.resampling import (
     PixelShuffle,
     PixelUnshuffle,
     Upsample,
     UpsamplingBilinear2d,
     UpsamplingNearest2d,
+)
+from nbgrad.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
 )
