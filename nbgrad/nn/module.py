@@ -12,9 +12,9 @@ from nbgrad.core import dtypes
 from nbgrad.core.formats import strided
 from nbgrad.graph.hooks import RemovableHandle
 from nbgrad.nn import state
-from nbgrad.nn.hooks import ForwardHooks, Hook
-from nbgrad.nn.parameter import Parameter
-from nbgrad.ops.creation import empty
+from nbgrad.nn.hooks import Hook, ModuleHooks
+from nbgrad.nn.parameter import Buffer, Parameter
+from nbgrad.ops.creation import empty, empty_like
 
 _ROLES = {"_parameters": "parameter", "_buffers": "buffer", "_modules": "child module"}
 
@@ -54,7 +54,7 @@ class Module:
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
-    _hooks: ForwardHooks | None = None
+    _hooks: ModuleHooks | None = None
 
     def __init__(self) -> None:
         vars(self).update({table: {} for table in _ROLES})
@@ -104,7 +104,10 @@ class Module:
         table = "_parameters" if isinstance(value, Parameter) else self._table_of(name)
         if isinstance(value, Module) and table != "_parameters":
             table = "_modules"
-        if table is None:
+        if isinstance(value, Buffer) and table != "_parameters":
+            self._register("_buffers", name, value, replace=True)
+            self.register_buffer(name, value, value.persistent)
+        elif table is None:
             object.__setattr__(self, name, value)
         else:
             self._register(table, name, value, replace=True)
@@ -131,9 +134,9 @@ class Module:
 
     register_module = add_module
 
-    def _hooked(self) -> ForwardHooks:
+    def _hooked(self) -> ModuleHooks:
         if self._hooks is None:
-            self._hooks = ForwardHooks()
+            self._hooks = ModuleHooks()
         return self._hooks
 
     def register_forward_pre_hook(
@@ -156,6 +159,37 @@ class Module:
         """
         return self._hooked().after.insert(Hook(hook, with_kwargs, always_call), prepend)
 
+    def register_full_backward_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call ``hook(module, grad_output)`` in backward passes. It may return a new tuple."""
+        return self._hooked().before_backward.insert(hook, prepend)
+
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call ``hook(module, grad_input, grad_output)``. It may return a new ``grad_input``.
+
+        These tuples have a gradient or None for each positional argument and for each result.
+        """
+        return self._hooked().after_backward.insert(hook, prepend)
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call ``hook(module, prefix, keep_vars)`` before this module's part is saved."""
+        return self._hooked().before_saving.add(hook)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call ``hook(module, state_dict, prefix, local_metadata)``, which may edit the dict."""
+        return self._hooked().after_saving.add(hook)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call ``hook(module, ...)`` with `_load_from_state_dict`'s arguments, before it runs."""
+        return self._hooked().before_loading.add(hook)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call ``hook(module, incompatible_keys)`` after loading. It may edit those two lists."""
+        return self._hooked().after_loading.add(hook)
+
     # Traversal
 
     def get_submodule(self, target: str) -> Module:
@@ -167,6 +201,36 @@ class Module:
                 raise AttributeError(f"{type(module).__name__} has no submodule {name!r}")
             module = child
         return module
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put a module at a dotted path. With ``strict``, it must replace one."""
+        if not target or not isinstance(module, Module):
+            raise ValueError(
+                f"set_submodule needs a path and a Module, but got {target!r} and "
+                f"{type(module).__name__}"
+            )
+        path, _, name = target.rpartition(".")
+        parent = self.get_submodule(path)
+        if strict or hasattr(parent, name):
+            parent.get_submodule(name)  # which raises unless it is a module
+        setattr(parent, name, module)
+
+    def _get_tensor(self, table: str, target: str) -> Any:
+        path, _, name = target.rpartition(".")
+        owner = self.get_submodule(path)
+        if name not in vars(owner)[table]:
+            raise AttributeError(f"{type(owner).__name__} has no {_ROLES[table]} {name!r}")
+        return vars(owner)[table][name]
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path."""
+        if (parameter := self._get_tensor("_parameters", target)) is None:
+            raise AttributeError(f"the parameter {target!r} is None")
+        return parameter
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a dotted path."""
+        return self._get_tensor("_buffers", target)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The direct children, each once."""
@@ -232,22 +296,33 @@ class Module:
     # State
 
     def state_dict(
-        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """The parameters and persistent buffers by name. They share the module's memory."""
         destination = OrderedDict() if destination is None else destination
-        for key, entry in state.entries(self):
-            destination[prefix + key] = entry.tensor if keep_vars else entry.tensor.detach()
+        state.save(self, destination, prefix, keep_vars)
         return destination
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> state.IncompatibleKeys:
-        """Copy the values in, or with ``assign`` adopt the tensors. An error changes nothing.
+        """Copy the values in, or with ``assign`` adopt the tensors.
 
-        Shapes must match, and with ``strict`` so must the keys.
+        Shapes must match, and with ``strict`` so must the keys. A mismatch changes nothing, unless
+        a module overrides `_load_from_state_dict` or has a hook that runs after loading.
         """
         return state.load(self, state_dict, strict, assign)
+
+    # One module's own part of the above, without its children's. Subclasses may extend these.
+    _save_to_state_dict = state.save_own
+    _load_from_state_dict = state.load_own
+
+    def get_extra_state(self) -> Any:
+        """Override this and `set_extra_state` to have other values in the state dict."""
+        raise RuntimeError(f"{type(self).__name__} does not define get_extra_state()")
+
+    def set_extra_state(self, state: Any) -> None:
+        raise RuntimeError(f"{type(self).__name__} does not define set_extra_state()")
 
     def train(self, mode: bool = True) -> Self:
         """Set ``training`` here and in every descendant."""
@@ -273,20 +348,33 @@ class Module:
 
     # Conversion
 
-    def _apply(self, fn: Callable[[Tensor], Tensor]) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Parameters stay the same objects, so that optimizers and ties still hold them."""
-        with no_grad():  # convert everything first, so that a failure changes nothing
-            parameters = [
-                (p, fn(p), None if p.grad is None else fn(p.grad)) for p in self.parameters()
+        owners: list[Module] = [self]
+        customised = []
+        if recurse:  # a descendant with an `_apply` of its own converts its part of the tree
+            customised = [
+                m for m in self.modules() if m is not self and state.overrides(m, "_apply")
             ]
-        buffers = {id(buffer): (buffer, fn(buffer)) for buffer in self.buffers()}
-        for parameter, data, grad in parameters:
+            inner = {m for each in customised for child in each.children() for m in child.modules()}
+            owners = [m for _, m in self.named_modules(set(customised))]
+            customised = [each for each in customised if each not in inner]
+        parameters, buffers = (
+            dict.fromkeys(t for m in owners for t in vars(m)[table].values() if t is not None)
+            for table in ("_parameters", "_buffers")
+        )
+        with no_grad():  # convert everything first, so that a failure changes nothing
+            converted = [(p, fn(p), None if p.grad is None else fn(p.grad)) for p in parameters]
+        replacements = {buffer: fn(buffer) for buffer in buffers}
+        for parameter, data, grad in converted:
             if data is not parameter:
                 parameter.data, parameter.grad = data, grad
-        for module in self.modules():
+        for module in owners:
             for name, buffer in module._buffers.items():
                 if buffer is not None:
-                    module._register("_buffers", name, buffers[id(buffer)][1])
+                    module._register("_buffers", name, replacements[buffer])
+        for module in customised:
+            module._apply(fn)
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -316,6 +404,14 @@ class Module:
 
         return self._apply(convert)
 
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Self:
+        """Give the tensors new memory on a device without copying them, as from ``meta``."""
+        return self._apply(lambda t: empty_like(t, device=device), recurse)
+
+    def type(self, dst_type: Any) -> Self:
+        """Cast every parameter and buffer, integers too."""
+        return self._apply(lambda tensor: tensor.type(dst_type))
+
     def _cast_floats(self, dtype: dtypes.dtype) -> Self:
         return self._apply(
             lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
@@ -341,6 +437,9 @@ class Module:
 
     # Printing
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def extra_repr(self) -> str:
         """The settings to show between the brackets of the repr."""
         return ""
@@ -349,7 +448,7 @@ class Module:
         return [f"({name}): {child!r}" for name, child in self._modules.items()]
 
     def __repr__(self) -> str:
-        name, extra, children = type(self).__name__, self.extra_repr(), self._describe_children()
+        name, extra, children = self._get_name(), self.extra_repr(), self._describe_children()
         if not children and "\n" not in extra:
             return f"{name}({extra})"
         body = "\n".join([extra, *children] if extra else children).replace("\n", "\n  ")

@@ -1,4 +1,4 @@
-"""The tensors that a module learns."""
+"""The tensors that a module learns, and those that it only keeps."""
 
 from __future__ import annotations
 
@@ -31,3 +31,17 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return "Parameter containing:\n" + super().__repr__()
+
+
+class Buffer(Tensor):
+    """``data``'s memory, which a `Module` registers as a buffer when it is assigned to one."""
+
+    __torch_function__ = staticmethod(overrides.disabled)
+    persistent: bool
+
+    def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Buffer:
+        data = empty(0) if data is None else data
+        check_tensor(data, "Buffer", "data")
+        buffer = as_class(data.detach(), cls).requires_grad_(data.requires_grad)
+        buffer.persistent = persistent
+        return buffer

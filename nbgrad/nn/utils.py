@@ -1,4 +1,4 @@
-"""Gradient clipping. ``foreach`` changes no result, as there is one implementation."""
+"""Gradient clipping, and parameters as one vector. ``foreach`` changes no result."""
 
 from __future__ import annotations
 
@@ -7,8 +7,11 @@ from collections.abc import Iterable
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import no_grad
 from nbgrad.fusion.fused import fused
+from nbgrad.graph.base import check_tensor
 from nbgrad.ops.creation import zeros
-from nbgrad.ops.joining import stack
+from nbgrad.ops.joining import cat, stack
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "parameters_to_vector", "vector_to_parameters"]
 
 
 def _gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -52,3 +55,28 @@ def clip_grad_value_(
     with no_grad():
         for grad in _gradients(parameters):
             grad.clamp_(-float(clip_value), float(clip_value))
+
+
+def _on_one_device(parameters: Iterable[Tensor]) -> list[Tensor]:
+    listed = list(parameters)
+    if len(devices := {str(each.device) for each in listed}) > 1:
+        raise TypeError(f"Found two parameters on different devices: {sorted(devices)}")
+    return listed
+
+
+def parameters_to_vector(parameters: Iterable[Tensor]) -> Tensor:
+    """All the parameters' elements in one vector, through which gradients flow."""
+    return cat([each.reshape(-1) for each in _on_one_device(parameters)])
+
+
+def vector_to_parameters(vec: Tensor, parameters: Iterable[Tensor]) -> None:
+    """Undo `parameters_to_vector`. The parameters then share the vector's memory."""
+    check_tensor(vec, "vector_to_parameters", "vec")
+    listed = _on_one_device(parameters)
+    sizes = [each.numel() for each in listed]
+    if vec.ndim != 1 or len(vec) < sum(sizes):
+        raise RuntimeError(
+            f"the parameters need a vector of {sum(sizes)} elements, but got {list(vec.shape)}"
+        )
+    for parameter, piece in zip(listed, vec.data[: sum(sizes)].split(sizes)):
+        parameter.data = piece.view(parameter.shape)
