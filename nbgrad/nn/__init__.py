@@ -19,8 +19,8 @@ from nbgrad.nn.activations import (
     Softplus,
     Tanh,
 )
-from nbgrad.nn.containers import ModuleList, Sequential
+from nbgrad.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from nbgrad.nn.layers import Dropout, Embedding, Flatten, Identity, LayerNorm, Linear
 from nbgrad.nn.losses import CrossEntropyLoss, MSELoss, NLLLoss
 from nbgrad.nn.module import Module
-from nbgrad.nn.parameter import Parameter
+from nbgrad.nn.parameter import Buffer, Parameter
