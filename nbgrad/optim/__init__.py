@@ -1,5 +1,6 @@
-"""Optimizers."""
+"""Optimizers, and schedules for their learning rates."""
 
+from nbgrad.optim import lr_scheduler
 from nbgrad.optim.adam import Adam, AdamW, NAdam
 from nbgrad.optim.adaptive import Adadelta, Adagrad, RMSprop
 from nbgrad.optim.lbfgs import LBFGS
@@ -17,4 +18,5 @@ __all__ = [
     "NAdam",
     "Optimizer",
     "RMSprop",
+    "lr_scheduler",
 ]
