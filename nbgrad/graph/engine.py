@@ -44,8 +44,8 @@ def _reachable(roots: Collection[Node], oldest: int) -> tuple[list[Node], set[No
     return order, ends
 
 
-def nodes_under(roots: Collection[Node]) -> list[Node]:
-    return _reachable(set(roots), 0)[0]
+def nodes_under(roots: Collection[Node], oldest: int = 0) -> list[Node]:
+    return _reachable(set(roots), oldest)[0]
 
 
 def _dead_ends(order: list[Node], ends: set[Node], targets: Collection[Node]) -> set[Node]:
