@@ -26,7 +26,10 @@ _TRUSTED = {
         "__future__",
     ),
 }
-_UNTRUSTED = ("nbgrad.examples", "nbgrad.serialization", "numpy.random", "numpy.testing")
+_UNTRUSTED = (
+    *("nbgrad.examples", "nbgrad.serialization", "nbgrad.utils.data"),
+    *("numpy.random", "numpy.testing"),
+)
 _WITH_EFFECTS = {
     "builtins": "print input open exec eval compile breakpoint globals locals __import__",
     "numpy": "load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap seterr",
