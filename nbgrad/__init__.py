@@ -8,7 +8,7 @@ Use it as ``import nbgrad as torch``.
 from math import e, inf, nan, pi
 from types import SimpleNamespace as _Namespace
 
-from nbgrad import autograd, backends, cuda, func, nn, optim, testing
+from nbgrad import autograd, backends, cuda, func, nn, optim, testing, utils
 from nbgrad._tensor import Tensor
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
@@ -21,6 +21,7 @@ from nbgrad.autograd.grad_mode import (
 )
 from nbgrad.backends.base import get_default_device, set_default_device
 from nbgrad.backends.cuda.memory import OutOfMemoryError
+from nbgrad.core.coverage import explain_absences as _explain_absences
 from nbgrad.core.devices import device
 from nbgrad.core.dtypes import (
     bfloat16,
@@ -335,3 +336,4 @@ _overrides.overridable(
     if getattr(function, "__module__", "").startswith(("nbgrad.ops", "nbgrad.nn"))
     and function is not is_tensor
 )
+_explain_absences(Tensor)

@@ -59,7 +59,7 @@ def test_every_public_operator_has_a_row():
     aliased = [functions[name] for name in covered & functions.keys()]
     missing = {
         name
-        for name in [*functions, *dir(nbgrad.Tensor)]
+        for name in [*functions, *dir(nbgrad.empty(0))]
         if not name.startswith("_") and name not in covered and functions.get(name) not in aliased
     }
     assert not missing, " ".join(sorted(missing))

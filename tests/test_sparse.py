@@ -204,7 +204,7 @@ def test_other_operators_suggest_to_dense(use):
 
 
 def test_no_method_corrupts_a_sparse_tensor():
-    names = [name for name in dir(nbgrad.Tensor) if callable(getattr(nbgrad.Tensor, name))]
+    names = [name for name in dir(nbgrad.Tensor) if callable(getattr(nbgrad.Tensor, name, None))]
     for name in (name for name in names if not name.startswith("_")):
         x = sparse("coo")
         for arguments in [(), (x,), (0,), (0, 1)]:
