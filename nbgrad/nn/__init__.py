@@ -25,7 +25,7 @@ from nbgrad.nn.activations import (
     Tanh,
 )
 from nbgrad.nn.attention import MultiheadAttention
-from nbgrad.nn.containers import ModuleList, Sequential
+from nbgrad.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from nbgrad.nn.convolution import (
     Conv1d,
     Conv2d,
@@ -88,7 +88,7 @@ from nbgrad.nn.padding import (
     ZeroPad2d,
     ZeroPad3d,
 )
-from nbgrad.nn.parameter import Parameter
+from nbgrad.nn.parameter import Buffer, Parameter
 from nbgrad.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
