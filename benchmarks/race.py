@@ -17,8 +17,6 @@ program gets a fresh process. Other cases share one, so their peak covers the ro
 GPU, a sample is many calls and then one wait for the device.
 """
 
-from __future__ import annotations
-
 import argparse
 import gc
 import importlib

@@ -1,7 +1,5 @@
 """The `Tensor` class: its properties, its protocols, and the functions that are its methods."""
 
-from __future__ import annotations
-
 import builtins
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -56,7 +54,7 @@ from nbgrad.primitives.views import restride
 from nbgrad.sparse import accessors, entries, protocols
 from nbgrad.sparse import conversion as layouts
 
-Method = Callable[..., "Tensor"]
+type Method = Callable[..., "Tensor"]
 
 
 def _with_in_place(function: Operator) -> tuple[Method, Method]:

@@ -956,6 +956,7 @@ TESTED_ELSEWHERE = {
     "test_zero_tensors.py": "efficient_zeros is_conj is_neg is_zerotensor",
     "test_cuda_runtime.py": "cuda get_device OutOfMemoryError",
     "test_compile.py": "compile explain CaptureError",
+    "test_kernels.py": "vectorize guvectorize KernelError",
     "test_memory.py": "data_ptr from_numpy numpy tolist",
     "test_large.py": "get_num_threads set_num_threads",
     "test_printing.py": "set_printoptions",

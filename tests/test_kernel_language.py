@@ -61,15 +61,8 @@ def test_integers_behave_as_pythons():
             -a ^ b,
             a in (1, 7),
         )
-        return whole + (
-            a // 2,
-            a % 3,
-            a / b,
-            round(a / 2),
-            math.floor(a / b),
-            int(a / b),
-            a * 0.5 // b,
-        )  # noqa: RUF005
+        rest = a // 2, a % 3, a / b, round(a / 2), math.floor(a / b), int(a / b), a * 0.5 // b
+        return whole + rest
 
     a, b = np.arange(-7, 8)[:, None], np.array([-3, -1, 1, 2])
     expected = zip(*(f(int(x), int(y)) for x in a[:, 0] for y in b))
@@ -121,7 +114,10 @@ def stepped(state):
         "a literal": "a = np.array([x[0], 2]) | out[0] = a[int(x[1] > 0.5)] * x[0]",
         "for else": "for v in x: |  if v > 0.9: break | else: out[1] = v | out[0] = v",
         "first use": "for i, v in enumerate(x): |  if i % 2 == 0: last = v |  out[i] = v * last",
-        "a guarded row": "m = x[:] | for t in range(6): |  if t > 1: |   r = m[t - 2 :] |   for v in r: out[t] += v * r[0]",
+        "a guarded row": (
+            "m = x[:] | for t in range(6): |  if t > 1: |   r = m[t - 2 :]"
+            " |   for v in r: out[t] += v * r[0]"
+        ),
     },
 )
 def test_equals_plain_python(body, rng):
@@ -215,12 +211,13 @@ def test_raises_as_python_would(case):
 def test_a_function_of_numbers_raises_too():
     f = vectorize(
         defined(
-            "def f(x, k): | while x < 9: |  if k < 0: raise ValueError('k') |  x += 6 // k | return x"
+            "def f(x, k): | while x < 9: |  if k < 0: raise ValueError('k') |  x += 6 // k"
+            " | return x"
         )
     )
     assert f(double([1, 2]), 2).tolist() == [10, 11]
     for k, kind in ((0, ZeroDivisionError), (-1, ValueError)):
-        with pytest.raises(kind, match="line [34]"):
+        with pytest.raises(kind, match=r"line [34]"):
             f(double([1, 2]), nbgrad.tensor([2, k]))
 
 
@@ -228,7 +225,7 @@ def test_a_function_of_numbers_raises_too():
     "body",
     {
         "neighbours": "for i in range(1, len(x) - 1): out[i] = x[i - 1] + x[i + 1] + x[-1]",
-        "a triangle": "for i in range(len(x)): |  for j in range(i + 1, len(x)): out[j - i] += x[j]",
+        "triangle": "for i in range(len(x)): |  for j in range(i + 1, len(x)): out[j - i] += x[j]",
         "backwards": "for i in range(len(x) - 1, -1, -2): out[i] = x[i // 2]",
         "a branch": "for i in range(len(x)): |  if 0 <= i - k < len(x): out[i] = x[i - k]",
         "a clamp": "out[0] = x[min(max(k, 0), len(x) - 1)] + x[k % len(x)]",

@@ -312,7 +312,7 @@ def test_a_tape_past_the_limit_raises(steps):
     scope = {"math": math}
     exec(f"def f(x, k, out):\n out[0] = x[1]\n for _ in {steps}: out[0] = math.sin(out[0])", scope)
     f, x = guvectorize("(n),()->()", memory_limit=20_000)(scope["f"]), leaf(np.ones((3, 20)))
-    with pytest.raises(RuntimeError, match="tape .* limit of 20000 bytes"):
+    with pytest.raises(RuntimeError, match=r"tape .* limit of 20000 bytes"):
         f(x, 10**15)
     with pytest.raises(RuntimeError, match="memory_limit"):
         f(x, 1000)

@@ -3,8 +3,6 @@
 python tools/coverage.py
 """
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import textwrap

@@ -4,8 +4,6 @@ Run ``python tools/fit_coefficients.py``. It prints each polynomial's worst weig
 of 2**-precision, which is between a half and one ulp of the function that the polynomial serves.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple

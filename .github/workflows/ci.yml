@@ -27,7 +27,7 @@ jobs:
           fetch-depth: 0 # pip clones this checkout
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - run: .ci/run
 
   # Set the repository variable GPU_RUNNER to the label of a runner with an NVIDIA GPU. Pull requests
@@ -42,7 +42,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version-file: .python-version
       - run: python -m pip install ".[cuda,test]" torch==2.13.0
       - run: .ci/gpu
 

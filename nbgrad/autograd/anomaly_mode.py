@@ -1,7 +1,5 @@
 """Find the forward line behind a NaN gradient, or behind any error in a backward pass."""
 
-from __future__ import annotations
-
 from nbgrad.graph.anomaly import Settings
 from nbgrad.graph.plans import clear_plans
 

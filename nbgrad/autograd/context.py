@@ -1,7 +1,5 @@
 """What one call of a `Function` leaves behind: its context and its nodes."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any

@@ -6,8 +6,6 @@
 tensor(6.)
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Operators whose derivatives the user writes."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import weakref

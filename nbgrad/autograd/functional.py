@@ -6,8 +6,6 @@ of an input raises, where it would get zeros. Jacobians are batched, except that
 ``vectorize`` a backward pass with hooks or custom Functions runs once per row.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +15,7 @@ from nbgrad.func import derivatives, jacobians, trees
 from nbgrad.graph.modes import differentiating, mode
 from nbgrad.ops.creation import ones_like
 
-Function = Callable[..., Any]
+type Function = Callable[..., Any]
 
 
 def _flat(value: Any, what: str) -> tuple[Tensor, ...]:

@@ -1,7 +1,5 @@
 """Turn the recording of gradients on and off, for the current thread only."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Generator

@@ -1,7 +1,5 @@
 """Start a backward pass."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad._tensor import Tensor

@@ -1,7 +1,5 @@
 """The interface between operators and devices."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +12,7 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.spec import Spec
 from nbgrad.kernels.loop import Loop, Operand
 
-Launch = Callable[..., Any]
+type Launch = Callable[..., Any]
 
 
 class Array:

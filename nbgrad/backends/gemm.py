@@ -1,7 +1,5 @@
 """A product's strides, simplified, and as the arguments of BLAS's ``gemm`` on any device."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +10,7 @@ from nbgrad.core.dtypes import dtype as DType
 LARGEST_INT = 2**31 - 1
 
 # A loop dimension: its size, then its strides in the left and right factors and in the result.
-Dim = tuple[int, int, int, int]
+type Dim = tuple[int, int, int, int]
 
 
 def joined(dims: list[Dim]) -> list[Dim]:

@@ -3,8 +3,6 @@
 For a GPU too: there the grid's kernel is a host function that queues the work.
 """
 
-from __future__ import annotations
-
 import abc
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """The ``meta`` device, whose tensors have shapes and dtypes but no values."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

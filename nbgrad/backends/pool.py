@@ -1,7 +1,5 @@
 """Blocks of memory that wait for reuse, by size."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

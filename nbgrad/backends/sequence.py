@@ -1,7 +1,5 @@
 """Many grids, on any devices, as one native call."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import threading

@@ -1,7 +1,5 @@
 """Errors that send whoever asks for a PyTorch name that nbgrad lacks to the manual."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from types import ModuleType

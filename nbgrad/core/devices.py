@@ -1,7 +1,5 @@
 """Where a tensor lives."""
 
-from __future__ import annotations
-
 import operator
 import re
 import threading

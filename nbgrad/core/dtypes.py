@@ -1,7 +1,5 @@
 """The element types, and the default one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

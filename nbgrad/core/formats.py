@@ -1,7 +1,5 @@
 """The ``memory_format`` and ``layout`` arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,14 +1,12 @@
 """Shape and stride algebra. Strides count elements and are never negative."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-Shape = tuple[int, ...]
-Strides = tuple[int, ...]
+type Shape = tuple[int, ...]
+type Strides = tuple[int, ...]
 
 MAX_DIMS = 256
 MAX_REDUCED_DIMS = 64  # PyTorch's limit for reductions, and NumPy's for everything

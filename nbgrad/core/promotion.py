@@ -1,7 +1,5 @@
 """Which dtype and device a result takes from its operands."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 

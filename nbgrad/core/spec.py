@@ -1,12 +1,10 @@
 """Everything about a tensor but its values, interned so that one lookup finds a plan."""
 
-from __future__ import annotations
-
 import functools
 import math
 import threading
 import weakref
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbgrad.core import layout
 from nbgrad.core.devices import device as Device
@@ -90,7 +88,7 @@ class Spec:
 
 
 # What a plan knows of an operand: a tensor's spec, or the type of a Python number.
-Key: TypeAlias = Spec | type
+type Key = Spec | type
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
 _interning = threading.RLock()

@@ -4,8 +4,6 @@ Reverse mode needs no levels in order to nest. An inner pass records its own wor
 graph also reaches leaves that it did not make, for then someone outside may differentiate it.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

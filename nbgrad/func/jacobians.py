@@ -1,7 +1,5 @@
 """Whole Jacobians and Hessians, as directional derivatives batched over a basis."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Nested tuples, lists and dicts, whose other items are leaves."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any

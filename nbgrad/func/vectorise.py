@@ -1,7 +1,5 @@
 """`vmap`. `graph.batching` describes how it works."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Where a program's values live. Temporary ones share one block, and reuse each other's room."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Container, Sequence
 

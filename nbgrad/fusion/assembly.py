@@ -1,7 +1,5 @@
 """Put a body together from pieces of others, with each operand and each expression only once."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,9 +9,9 @@ from nbgrad.fusion.nodes import Node
 from nbgrad.kernels.expr import Expr, walk
 from nbgrad.kernels.loop import RESULT, TENSOR, Body, Fold, Operand, Store, places, totals
 
-Parts = Sequence[Expr]
+type Parts = Sequence[Expr]
 # From a load or a position, with its displacement already copied, to what replaces it.
-Leaf = Callable[[Expr, tuple[Expr, ...]], Expr]
+type Leaf = Callable[[Expr, tuple[Expr, ...]], Expr]
 
 _MOST_BODIES = 8192
 # Equal bodies are one object, so that every cache of kernels finds them quickly.

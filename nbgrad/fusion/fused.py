@@ -1,7 +1,5 @@
 """`fused`, which gives the library's own tensor code the speed of a hand-written kernel."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Join units that run over the same shape and share data, and put the groups in order."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 

@@ -4,8 +4,6 @@ No rule here depends on how large a dimension is, beyond its being tiny, so that
 gives the same kernels.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence

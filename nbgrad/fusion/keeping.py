@@ -4,8 +4,6 @@ The backward pass may share with the caller only memory that eager autograd woul
 Otherwise a write that is harmless in eager code would make it raise.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The loop of a group."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The values of a trace. Each is the contents of some memory, and says how that is worked out."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Some values of a trace, as kernels and places in memory."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple

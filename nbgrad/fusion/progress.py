@@ -1,17 +1,13 @@
 """Show a long compilation on the terminal."""
 
-from __future__ import annotations
-
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
-T = TypeVar("T")
 QUIET_SECONDS = 1.0
 
 
-def counted(kernels: Sequence[T]) -> Iterator[T]:
+def counted[T](kernels: Sequence[T]) -> Iterator[T]:
     due, is_shown = time.monotonic() + QUIET_SECONDS, False
     try:
         for done, kernel in enumerate(kernels):

@@ -3,8 +3,6 @@
 Every object that it uses, users' strings included, is in a table: only our own names are code.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ Repeated work becomes one node. A write that covers a buffer just gives it anoth
 becomes an update, and a later read of what it wrote goes straight to the value that was written.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
@@ -28,7 +26,7 @@ from nbgrad.kernels.values import parts
 SPELLED_OUT = 4  # a fold over so few elements becomes a map
 _LOOK_BACK = 8  # updates that a read is followed through
 
-Sources = Sequence[Node | None]
+type Sources = Sequence[Node | None]
 
 
 class Buffer:

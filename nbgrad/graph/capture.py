@@ -3,8 +3,6 @@
 Tracing happens below autograd, views, vmap and the zero shortcuts, so all those work as ever.
 """
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Sequence

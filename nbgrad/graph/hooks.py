@@ -1,7 +1,5 @@
 """Users' functions that run when a gradient reaches a node."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from traceback import StackSummary

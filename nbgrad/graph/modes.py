@@ -1,7 +1,5 @@
 """What each thread is currently differentiating, or tracing."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

@@ -1,13 +1,9 @@
 """Names for functions that are made by other functions."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar
-
-Function = TypeVar("Function")
+from typing import Any
 
 
-def named(function: Function, name: str, doc: str | None = None) -> Function:
+def named[Function](function: Function, name: str, doc: str | None = None) -> Function:
     """Give a closure the name that tracebacks and argument errors should show."""
     target: Any = function
     target.__name__ = target.__qualname__ = name

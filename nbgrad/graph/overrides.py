@@ -5,8 +5,6 @@ the check is made on the miss. Other public functions have no check until the fi
 made. Their code is then replaced in place, which keeps the identities that subclasses compare.
 """
 
-from __future__ import annotations
-
 import threading
 import types
 from collections.abc import Callable, Iterable
@@ -60,7 +58,7 @@ def _add_check(function: Any) -> None:
         code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
     )
     original.__kwdefaults__ = function.__kwdefaults__
-    original.__annotations__ = function.__annotations__
+    original.__annotate__ = function.__annotate__
     vars(original).update(vars(function))
 
     def checked(*args: Any, _parts: Any = None, **kwargs: Any) -> Any:

@@ -3,8 +3,6 @@
 Checking, promotion, broadcasting and the choice of kernel happen only on a miss.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -121,9 +119,7 @@ class Plans:
     def call(self, operands: Sequence[Any], *parameters: Any) -> Any:
         if parameters and type(parameters[0]) is float:
             refuse_float(self.name, parameters[0])
-        key = []
-        for operand in operands:  # quicker than a comprehension, which is a call before Python 3.12
-            key.append(getattr(operand, "_spec", type(operand)))
+        key = [getattr(operand, "_spec", type(operand)) for operand in operands]
         try:
             plan = self.table.get(tuple(key) + parameters)
         except TypeError:
@@ -141,7 +137,7 @@ class Plans:
                     refuse_float(name, parameter)
             try:
                 plan = lookup((tensor._spec,) + parameters)  # noqa: RUF005 - this is quicker
-            except (AttributeError, TypeError):
+            except AttributeError, TypeError:
                 plan = None
             if plan is not None:
                 return plan(tensor)

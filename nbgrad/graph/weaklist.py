@@ -1,7 +1,5 @@
 """A list of weak references that is cheap to add to and stays in proportion to the living."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from typing import Any

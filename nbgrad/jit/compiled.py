@@ -1,7 +1,5 @@
 """`compile`: replay a trace that fits the call, or else make one."""
 
-from __future__ import annotations
-
 import functools
 import types
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`explain`: what `compile` makes of a call."""
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections import Counter

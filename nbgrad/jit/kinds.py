@@ -1,7 +1,5 @@
 """How each kind of Python object is followed."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import enum

@@ -1,7 +1,5 @@
 """Which foreign code may run in a trace unwatched, because it only computes."""
 
-from __future__ import annotations
-
 import functools
 import types
 from typing import Any

@@ -6,8 +6,6 @@ was seen beforehand. If nothing differs afterwards it had no side effect, and as
 differs it would do the same again. Tensors may be swapped for others of the same spec.
 """
 
-from __future__ import annotations
-
 import collections
 import enum
 import functools

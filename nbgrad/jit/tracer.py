@@ -1,7 +1,5 @@
 """Trace one call of a user's function, with its real tensors."""
 
-from __future__ import annotations
-
 import copy
 import gc
 import sys

@@ -1,7 +1,5 @@
 """Follow the user's code as it runs, and show `State` each line before it does."""
 
-from __future__ import annotations
-
 import builtins
 import dis
 import functools
@@ -25,7 +23,7 @@ _ATTRIBUTE = {
 }
 _SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG")
 
-Mention = tuple[str, Any]  # how a name is used, and the name
+type Mention = tuple[str, Any]  # how a name is used, and the name
 
 
 def _names_its_attribute(following: list[dis.Instruction]) -> bool:

@@ -5,8 +5,6 @@ processes can share the folder. One that fails the check is a miss and gets over
 folder that cannot be written only costs the compilation again.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

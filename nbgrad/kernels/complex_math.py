@@ -3,8 +3,6 @@
 The sign of a zero picks the side of a branch cut, as in C99.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

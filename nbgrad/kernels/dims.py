@@ -1,7 +1,5 @@
 """The first steps in scheduling a loop, which are the same on every device."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence

@@ -5,15 +5,13 @@ dtype and a Python literal takes the dtype of its neighbour, so nothing is ever 
 Integers wrap. Floating-point operations are IEEE's, and are neither fused nor reordered.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbgrad.core.dtypes import bool_, float32, float64, int32, int64
 from nbgrad.core.dtypes import dtype as DType
 
-Real: TypeAlias = "Expr | float"
+type Real = "Expr | float"
 
 _SAME_WIDTH = {float32: int32, float64: int64, int32: float32, int64: float64}
 _ON_BOOLEANS = {"add": "or", "mul": "and"}

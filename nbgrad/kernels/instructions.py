@@ -1,7 +1,5 @@
 """The operations that are the same LLVM instruction on every device, for scalars or vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +31,7 @@ BASIC = {*_ARITHMETIC, *_COMPARISONS, "cast", "bitcast"}
 # Each device has a function of this name, correctly rounded.
 EXACT_FUNCTIONS = {"ceil", "copysign", "fabs", "floor", "fma", "rint", "sqrt", "trunc"}
 
-TypeOf = Callable[[DType], Any]
+type TypeOf = Callable[[DType], Any]
 
 
 def element_type(dtype: DType) -> Any:

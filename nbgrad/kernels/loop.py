@@ -4,8 +4,6 @@ A `Body` is the work on one element. It knows dtypes but no sizes, so one body s
 A `Loop` runs a body over a shape, and says where each operand's elements are.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """float16 and bfloat16, which are stored as 16 bits and computed as float32."""
 
-from __future__ import annotations
-
 from nbgrad.core.dtypes import bfloat16, float32, int16, int32
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.expr import Expr, select

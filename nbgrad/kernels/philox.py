@@ -3,8 +3,6 @@
 With no state to carry from one element to the next, any thread or device draws the same numbers.
 """
 
-from __future__ import annotations
-
 from nbgrad.kernels.expr import Expr
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

@@ -1,7 +1,5 @@
 """A loop as text for people to read."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Sequence
 

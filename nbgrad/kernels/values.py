@@ -1,9 +1,7 @@
 """The value of one element in a kernel: an expression, or a pair of them for a complex number."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbgrad.core.dtypes import bool_
 from nbgrad.core.dtypes import dtype as DType
@@ -107,7 +105,7 @@ class Zero:
     __rmul__ = __mul__
 
 
-Value: TypeAlias = Expr | Complex
+type Value = Expr | Complex
 
 
 def parts(value: Value) -> tuple[Expr, ...]:

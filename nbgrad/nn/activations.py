@@ -1,7 +1,5 @@
 """The activations of `nn.functional`, as modules."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Attention with several heads and learnt projections."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

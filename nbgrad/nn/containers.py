@@ -1,7 +1,5 @@
 """Modules that hold a list or a dict of others, or of parameters."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections import OrderedDict

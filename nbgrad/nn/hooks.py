@@ -15,7 +15,7 @@ from nbgrad.graph.hooks import HookList, RemovableHandle
 if TYPE_CHECKING:
     from nbgrad.nn.module import Module
 
-Gradients = tuple[Tensor | None, ...]
+type Gradients = tuple[Tensor | None, ...]
 
 
 @dataclass(frozen=True)

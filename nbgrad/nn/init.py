@@ -1,7 +1,5 @@
 """Fill a tensor with starting values, in place and unseen by autograd. Each returns the tensor."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

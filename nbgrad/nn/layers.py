@@ -1,7 +1,5 @@
 """Layers, other than activations and losses."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Self
 

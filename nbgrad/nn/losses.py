@@ -1,7 +1,5 @@
 """The losses and distances of `nn.functional`, as modules."""
 
-from __future__ import annotations
-
 from nbgrad._tensor import Tensor
 from nbgrad.nn import functional as F
 from nbgrad.nn.functional.losses import check_margin, chosen_reduction

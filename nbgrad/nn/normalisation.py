@@ -1,7 +1,5 @@
 """Normalisation layers, other than `LayerNorm`."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from nbgrad._tensor import Tensor

@@ -1,7 +1,5 @@
 """Padding layers."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 from nbgrad._tensor import Tensor

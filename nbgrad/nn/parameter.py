@@ -1,7 +1,5 @@
 """The tensors that a module learns, and those that it only keeps."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad._tensor import Tensor

@@ -1,7 +1,5 @@
 """Recurrent layers and their cells."""
 
-from __future__ import annotations
-
 import itertools
 import numbers
 import warnings

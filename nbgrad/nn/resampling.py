@@ -1,7 +1,5 @@
 """Layers that change the size of an image."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad._tensor import Tensor

@@ -1,7 +1,5 @@
 """The Transformer's layers and stacks. Their masks are those of `MultiheadAttention`."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable
@@ -16,7 +14,7 @@ from nbgrad.nn.layers import Dropout, LayerNorm, Linear
 from nbgrad.nn.module import Module
 from nbgrad.ops.creation import full
 
-Function = Callable[[Tensor], Tensor]
+type Function = Callable[[Tensor], Tensor]
 
 _ACTIVATIONS: dict[str, Function] = {"relu": F.relu, "gelu": F.gelu}
 

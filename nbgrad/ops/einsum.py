@@ -18,9 +18,9 @@ from nbgrad.graph.out import deliver
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
-Labels = tuple[Hashable, ...]
-Step = tuple[Any, ...]  # the name of a method, then its arguments
-Contraction = Callable[[Sequence["Tensor"]], "Tensor"]
+type Labels = tuple[Hashable, ...]
+type Step = tuple[Any, ...]  # the name of a method, then its arguments
+type Contraction = Callable[[Sequence["Tensor"]], "Tensor"]
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
@@ -121,7 +121,7 @@ class _Term:
         return self.steps
 
 
-Path = list[tuple[int, int]]  # each pair of places is replaced by its product, at the first
+type Path = list[tuple[int, int]]  # each pair of places is replaced by its product, at the first
 
 
 def _cheapest(

@@ -1,10 +1,8 @@
 """Python numbers as arguments."""
 
-from __future__ import annotations
-
 import functools
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbgrad.core import dtypes
 from nbgrad.core.dtypes import BOOLEAN, INTEGER, OF_NUMBER
@@ -12,7 +10,7 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.graph.base import AnyTensor
 from nbgrad.graph.plans import as_operand
 
-Number: TypeAlias = bool | int | float | complex
+type Number = bool | int | float | complex
 
 
 def as_number(value: Any, what: str) -> Any:

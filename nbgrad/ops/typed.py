@@ -1,7 +1,5 @@
 """PyTorch's typed constructors, such as ``FloatTensor``, and the names that `Tensor.type` uses."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad.core import dtypes

@@ -1,7 +1,5 @@
 """Steps scaled by past squared gradients. `ElementwiseOptimizer` describes the shared settings."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad._tensor import Tensor

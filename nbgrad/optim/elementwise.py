@@ -1,7 +1,5 @@
 """What the optimizers that update each element on its own have in common."""
 
-from __future__ import annotations
-
 import functools
 from numbers import Real
 from types import SimpleNamespace

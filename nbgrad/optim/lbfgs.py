@@ -1,7 +1,5 @@
 """Limited-memory BFGS."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

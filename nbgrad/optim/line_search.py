@@ -4,8 +4,6 @@ It follows algorithms 3.5 and 3.6 of Nocedal and Wright, *Numerical Optimization
 step until an interval must hold a good one, then narrow that interval.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -32,7 +30,7 @@ def _cubic_minimum(a: Trial, b: Trial, lower: float, upper: float) -> float:
         bend = a.slope + b.slope - 3 * (b.loss - a.loss) / width
         root = math.sqrt(bend * bend - a.slope * b.slope)
         best = b.distance - width * ((b.slope + root - bend) / (b.slope - a.slope + 2 * root))
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         best = math.nan
     return (lower + upper) / 2 if math.isnan(best) else min(max(best, lower), upper)
 

@@ -1,7 +1,5 @@
 """Schedules for the learning rate. An "epoch" here is one call of a scheduler's ``step``."""
 
-from __future__ import annotations
-
 import math
 import types
 from collections import Counter

@@ -1,7 +1,5 @@
 """The base class of optimizers."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections import defaultdict
@@ -13,7 +11,7 @@ from nbgrad.nn.module import clear_gradients
 from nbgrad.optim.state import Group, loaded_state
 
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
-Closure = Callable[[], Any]
+type Closure = Callable[[], Any]
 
 
 def _in_order(params: Any) -> list[Any]:

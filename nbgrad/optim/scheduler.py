@@ -1,7 +1,5 @@
 """The base class of learning-rate schedulers, and those that combine others."""
 
-from __future__ import annotations
-
 import bisect
 import warnings
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Gradient descent, plain and averaged. `ElementwiseOptimizer` describes the shared settings."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad._tensor import Tensor

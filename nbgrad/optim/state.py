@@ -5,8 +5,6 @@ dtype. A *scalar*, such as a step count, stays on the CPU where reading it is ch
 precision. Only in a group with ``capturable`` or ``fused`` set does it join the parameter.
 """
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
@@ -18,8 +16,8 @@ from nbgrad.graph.modes import mode
 from nbgrad.ops.creation import full, full_like
 from nbgrad.ops.views import view_as_real
 
-Group = dict[str, Any]
-Entries = dict[str, tuple[bool, float]]  # whether each is a scalar, and its first value
+type Group = dict[str, Any]
+type Entries = dict[str, tuple[bool, float]]  # whether each is a scalar, and its first value
 
 # The buffers of a 0-dim parameter are 0-dim too, so there only the name tells a scalar.
 _SCALAR_NAMES = ("step", "mu_product", "eta", "mu")

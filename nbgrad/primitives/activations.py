@@ -1,7 +1,5 @@
 """The activations of `nn.functional` that are worth one kernel each way."""
 
-from __future__ import annotations
-
 from math import pi
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Sums, products, quotients and powers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, OF_NUMBER, bool_

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 IMAGE, WEIGHT, OUTPUT = range(3)
 MOST_INTERLEAVED = 4  # the widest stride with which vectors are stored
 
-LoopDim = tuple[int, int, int, int]  # a size, then its strides in the image, weight and output
+type LoopDim = tuple[int, int, int, int]  # a size, then its strides in the image, weight and output
 
 
 class Side(NamedTuple):

@@ -1,7 +1,5 @@
 """Elements that are a function of their position: sequences and random numbers."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from math import log2, tau

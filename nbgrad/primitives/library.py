@@ -156,7 +156,9 @@ class _JobSwitch(Switch):
         return recorder.call(name, lambda packed: dense.run(*pieces(packed)), packed, result)
 
 
-Condition = Callable[[Any, Any], Any]  # of an element, and of its row's number less its column's
+type Condition = Callable[
+    [Any, Any], Any
+]  # of an element, and of its row's number less its column's
 
 
 def guard(

@@ -1,7 +1,5 @@
 """Comparisons, tests, selection and bitwise operators."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from math import inf

@@ -17,7 +17,9 @@ from nbgrad.graph.instance import Instance, compile_loop
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
-Margins = Sequence[tuple[int, int]]  # before and after each of the last dimensions; negative crops
+type Margins = Sequence[
+    tuple[int, int]
+]  # before and after each of the last dimensions; negative crops
 
 
 def padded_shape(source: Spec, margins: Margins) -> tuple[int, ...]:

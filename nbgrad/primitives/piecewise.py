@@ -1,7 +1,5 @@
 """Rounding, extremes and clamps."""
 
-from __future__ import annotations
-
 import operator
 from math import inf
 from typing import Any

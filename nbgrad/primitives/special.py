@@ -1,7 +1,5 @@
 """The special functions of probability: relatives of the error and gamma functions."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from math import inf, nan, pi, tau

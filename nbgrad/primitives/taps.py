@@ -22,7 +22,7 @@ from nbgrad.graph.modes import mode
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
-Taps = tuple[Any, ...]
+type Taps = tuple[Any, ...]
 Array = np.ndarray[Any, Any]
 
 

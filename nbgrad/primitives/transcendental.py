@@ -1,7 +1,5 @@
 """Exponentials, logarithms and trigonometry. `kernels.vecmath` states their accuracy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from math import inf, pi
 from math import log as ln

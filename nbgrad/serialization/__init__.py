@@ -1,7 +1,5 @@
 """`save` and `load`. What they write (see docs/saving.md) must open in every later release."""
 
-from __future__ import annotations
-
 import json
 import os
 from typing import IO, Any

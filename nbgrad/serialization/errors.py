@@ -1,7 +1,5 @@
 """Saying what is wrong with a file."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

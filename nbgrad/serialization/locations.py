@@ -1,7 +1,5 @@
 """What ``map_location`` means."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

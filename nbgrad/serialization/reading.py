@@ -4,8 +4,6 @@ The library's readers cannot do this: `safe_open` takes only paths and gives Num
 and `deserialize` holds the data twice and drops the metadata.
 """
 
-from __future__ import annotations
-
 import contextlib
 import io
 import json

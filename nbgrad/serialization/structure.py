@@ -1,7 +1,5 @@
 """Nested containers and plain values as JSON, with the tensors taken out."""
 
-from __future__ import annotations
-
 import base64
 import math
 import reprlib
@@ -20,7 +18,7 @@ from nbgrad.serialization.errors import require
 
 MAX_DEPTH = 100
 
-Path = tuple[Any, ...]  # the keys and indices that lead to a value
+type Path = tuple[Any, ...]  # the keys and indices that lead to a value
 
 
 class Place(NamedTuple):

@@ -1,7 +1,5 @@
 """Tensors as records that view a file's entries. Records that view one entry share memory."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Writing entries as a safetensors file."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import io

@@ -1,7 +1,5 @@
 """Assert that results are close, and say where they are not."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any

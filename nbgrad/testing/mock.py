@@ -1,7 +1,5 @@
 """An accelerator in host memory, for testing what crosses devices where there is no GPU."""
 
-from __future__ import annotations
-
 from nbgrad.backends import CpuBackend, register_backend
 from nbgrad.core.devices import device
 from nbgrad.core.layout import as_int

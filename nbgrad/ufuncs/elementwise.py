@@ -1,7 +1,5 @@
 """A routine over scalars as a member of the map family, and its derivatives as more of them."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

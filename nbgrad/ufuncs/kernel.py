@@ -1,7 +1,5 @@
 """What `vectorize` and `guvectorize` share: how a call finds its plan."""
 
-from __future__ import annotations
-
 import inspect
 import itertools
 import pkgutil

@@ -1,7 +1,5 @@
 """Bind a routine over arrays to the layouts of some tensors."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Mapping, Sequence

@@ -4,8 +4,6 @@
 - its gradient is a `Pull`, whose own derivatives are runs and pulls of that tangent routine.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """`vectorize`."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Sequence

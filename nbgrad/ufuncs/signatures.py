@@ -1,7 +1,5 @@
 """Numba's type signatures and layouts, and the dtypes that a call works in."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Sequence
@@ -20,7 +18,7 @@ _NUMBAS = {"boolean": "bool", "b1": "bool", "float_": "float32", "int_": "int64"
 _TUPLE = re.compile(r"(Uni)?Tuple")
 _OPERANDS = re.compile(r"\([\w,]*\)(?:,\([\w,]*\))*,?")
 
-Core = tuple[str | int, ...]  # an operand's own dimensions, each a name or a size
+type Core = tuple[str | int, ...]  # an operand's own dimensions, each a name or a size
 
 
 class Layout(NamedTuple):

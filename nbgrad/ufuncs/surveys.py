@@ -1,7 +1,5 @@
 """Routines that tell the host about another: why it failed, and how large its local arrays get."""
 
-from __future__ import annotations
-
 import functools
 
 from nbgrad.core.dtypes import int64

@@ -1,7 +1,5 @@
 """The two launches of reverse mode: forward with a tape, and back along it."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

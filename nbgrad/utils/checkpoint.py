@@ -5,8 +5,6 @@ they saved is let go. The first node to need any has the part run again, and eve
 the memory of its twin in that second graph.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

@@ -6,7 +6,7 @@ runs:
   steps:
     - uses: actions/setup-python@v5
       with:
-        python-version: "3.11"
+        python-version-file: .python-version
     - shell: bash
       run: |
         python -m pip install "asv>=0.6.6"

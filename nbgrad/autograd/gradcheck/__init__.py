@@ -1,7 +1,5 @@
 """Check derivatives against finite differences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What derivatives owe besides the right Jacobian: to cope with zeros, absences and batches."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +14,7 @@ from nbgrad.graph.engine import BackwardPass, Slots
 from nbgrad.graph.node import Node
 from nbgrad.ops.joining import stack
 
-Derivatives = Sequence[Tensor | None]
+type Derivatives = Sequence[Tensor | None]
 
 _ATOL, _RTOL = 1e-8, 1e-5  # between two analytical results, which differ only by rounding
 

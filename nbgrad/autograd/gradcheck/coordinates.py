@@ -4,8 +4,6 @@ A complex element is two coordinates. PyTorch's convention for complex gradients
 transpose of the real Jacobian, so nothing else in the checks needs to know of complex numbers.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

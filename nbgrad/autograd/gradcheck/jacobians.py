@@ -1,7 +1,5 @@
 """Compare a mode's Jacobian with finite differences: every entry, or random projections."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 
@@ -11,7 +9,9 @@ from nbgrad.autograd.gradcheck.coordinates import Input, Space
 from nbgrad.autograd.gradcheck.problem import GradcheckError, Problem, worst_mismatch
 from nbgrad.ops.host import NDArray
 
-Jacobian = dict[tuple[Space, Space], NDArray]  # by output and input; a row per output coordinate
+type Jacobian = dict[
+    tuple[Space, Space], NDArray
+]  # by output and input; a row per output coordinate
 
 
 def _blank(problem: Problem) -> Jacobian:

@@ -1,7 +1,5 @@
 """A function at a point, and the three ways to differentiate it there."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The ``cpu`` device. Its storage is a flat NumPy array."""
 
-from __future__ import annotations
-
 import ctypes
 from typing import Any
 

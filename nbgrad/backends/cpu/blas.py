@@ -1,7 +1,5 @@
 """SciPy's BLAS, loaded on first use and held to one thread while our pool calls it."""
 
-from __future__ import annotations
-
 import functools
 import os
 import threading

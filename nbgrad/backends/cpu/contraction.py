@@ -4,8 +4,6 @@ One dimension becomes the columns, which vectors run along. For a convolution th
 where there are enough of them, and otherwise a row of pixels.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

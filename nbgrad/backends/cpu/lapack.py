@@ -1,7 +1,5 @@
 """Copies and calls of SciPy's LAPACK over a batch of matrices, joined into one native launch."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Send a matrix product to our own kernel or to BLAS, and cut it into tiles for the pool."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -4,8 +4,6 @@ A block is lent as an ndarray, and returns when that array dies. Every view of t
 included, keeps the array alive, so a block is never lent twice.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import weakref
@@ -49,7 +47,7 @@ _loans: dict[int, _Loan] = {}
 def _lend(length: int, dtype: np.dtype[Any], size: int) -> Flat:
     try:
         block = _pool.take(size)
-    except (MemoryError, ValueError, OverflowError):
+    except MemoryError, ValueError, OverflowError:
         raise RuntimeError(
             f"can't allocate memory: you tried to allocate {length * dtype.itemsize} bytes"
         ) from None

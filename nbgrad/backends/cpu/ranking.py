@@ -4,8 +4,6 @@ Those are several times quicker than its stable sorts, and quickest on bare valu
 carries its position in its low bits, which also settles ties.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

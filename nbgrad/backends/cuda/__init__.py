@@ -1,7 +1,5 @@
 """The ``cuda`` devices. Nothing of CUDA is imported until one is asked for."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The few functions of cuBLAS that products need. It is loaded on first use."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import threading

@@ -1,7 +1,5 @@
 """A real GPU, through NVIDIA's bindings for its driver."""
 
-from __future__ import annotations
-
 import ctypes
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What the back end asks of one GPU, real or simulated."""
 
-from __future__ import annotations
-
 import abc
 import functools
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Bind a GPU's kernels to functions that Python calls with arrays and numbers."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Send a matrix product to cuBLAS or to our tiled kernel."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.backends.base import Product

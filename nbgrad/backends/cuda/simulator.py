@@ -3,8 +3,6 @@
 They stand behind the same native launcher as real ones, and check every access that a kernel makes.
 """
 
-from __future__ import annotations
-
 import bisect
 import ctypes
 import threading

@@ -1,7 +1,5 @@
 """The definition of an elementwise operator, and its tracing into kernel bodies."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import inspect
@@ -20,7 +18,7 @@ from nbgrad.kernels import loop as loops
 from nbgrad.kernels.loop import Body
 from nbgrad.kernels.values import Zero, cast
 
-Rule = Callable[..., Any]
+type Rule = Callable[..., Any]
 
 ALL = (BOOLEAN, INTEGER, FLOATING, COMPLEX)
 REAL = (BOOLEAN, INTEGER, FLOATING)

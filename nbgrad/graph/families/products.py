@@ -1,7 +1,5 @@
 """The matmul family: a sum of products over a loop, which a back end may run as matrices."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence

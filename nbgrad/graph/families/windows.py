@@ -1,7 +1,5 @@
 """Products in which a factor's elements overlap, as the windows of a convolution do."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence

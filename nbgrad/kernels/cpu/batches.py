@@ -1,7 +1,5 @@
 """The tile kernel of a routine over a batch: its loop over elements, and its memory."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Loops, variables and vector memory access on top of llvmlite's IR builder."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -153,7 +151,7 @@ class Builder:
         return [self.load(self.add(address, 8 * i), WORD) for i in range(count)]
 
 
-Emit = Callable[[Builder, Any, Any, Any, Any], Any]
+type Emit = Callable[[Builder, Any, Any, Any, Any], Any]
 
 
 def as_kernel(emit: Emit) -> Callable[[int, int, int, int], int]:

@@ -5,8 +5,6 @@ factor is packed, and blocks of rows pass over it. Here the left factor may move
 too, as each channel does in a depthwise convolution.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 

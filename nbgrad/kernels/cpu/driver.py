@@ -6,8 +6,6 @@ cache from one kernel to the next, and then takes what others have not reached. 
 never waits for a worker to wake, and a worker that is late for one job cannot claim from another.
 """
 
-from __future__ import annotations
-
 from nbgrad.kernels.cpu import tables as t
 from nbgrad.kernels.cpu.intrinsics import (
     atomic_add,

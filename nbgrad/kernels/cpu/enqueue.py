@@ -1,7 +1,5 @@
 """Tile kernels that run on the host and queue work on a GPU, through the pointers in a table."""
 
-from __future__ import annotations
-
 from nbgrad.kernels.cpu import tables as t
 from nbgrad.kernels.cpu.intrinsics import (
     atomic_add,

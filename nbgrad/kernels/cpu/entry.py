@@ -5,8 +5,6 @@ cheap. Objects are handled through CPython's and NumPy's public C functions, exc
 an ndarray's data pointer are read in place.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from nbgrad.kernels.cpu import tables as t

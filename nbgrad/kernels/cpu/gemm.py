@@ -1,7 +1,5 @@
 """A tile kernel that calls BLAS, so that its products run on our pool."""
 
-from __future__ import annotations
-
 from nbgrad.kernels.cpu.intrinsics import call_pointer, stack_words, words
 
 stack_sizes = stack_words(2)

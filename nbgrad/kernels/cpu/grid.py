@@ -1,7 +1,5 @@
 """Cut a loop into tiles, and write the table from which `driver` runs them."""
 
-from __future__ import annotations
-
 import math
 from array import array
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """What the native runtime needs and Numba's Python lacks: raw memory, atomics and C calls."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -3,8 +3,6 @@
 Numba is imported only on a cache miss. A warm start needs just its linker, llvmlite.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Choose the lanes and the tiles for a routine over a batch."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Collection, Mapping

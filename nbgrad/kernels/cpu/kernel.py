@@ -1,7 +1,5 @@
 """A body specialised for the CPU: which loop nest, how wide, and how each operand steps."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Evaluate scalar expressions on several neighbouring elements of a row at once."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A tile kernel that calls a LAPACK routine for each matrix of a batch, on our pool."""
 
-from __future__ import annotations
-
 from nbgrad.kernels.cpu.intrinsics import call_pointer, words
 
 

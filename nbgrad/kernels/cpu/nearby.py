@@ -4,8 +4,6 @@ With AVX-512 that takes far fewer instructions than a gather. It is tried where 
 only by a 32-bit index, which is how resampling and pooling read.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container
 from typing import Any
 

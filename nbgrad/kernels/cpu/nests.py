@@ -1,7 +1,5 @@
 """The loops over one tile: a map, and reductions and scans in either direction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ from nbgrad.kernels.cpu.lanes import Frame, Lanes, PackedLanes, Row
 from nbgrad.kernels.expr import Expr
 from nbgrad.kernels.loop import Fold, Store
 
-State = Sequence[Any]  # a fold's value: one vector per component
+type State = Sequence[Any]  # a fold's value: one vector per component
 
 # Rows that are folded in registers before they join the running total. Few enough for the
 # prefetcher to follow, and the two levels keep float32 sums from drifting.

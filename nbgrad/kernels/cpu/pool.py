@@ -1,7 +1,5 @@
 """The one thread pool, which kernels and BLAS share. `driver` holds the native side."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

@@ -4,8 +4,6 @@ A panel of the right matrix, a few vectors wide, is packed on the stack. Blocks 
 matrix then pass over it, each with its whole block of the result in registers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ A value that is the same in all lanes stays a scalar, and a loop whose course is
 Any other loop runs under a mask until its last lane is done.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any

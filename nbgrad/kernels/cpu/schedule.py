@@ -1,7 +1,5 @@
 """Choose the order, the kernel and the tiles for a loop."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.kernels.cpu import kernel, target

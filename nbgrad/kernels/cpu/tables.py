@@ -1,7 +1,5 @@
 """The word offsets of the tables that Python writes and native code reads."""
 
-from __future__ import annotations
-
 MAX_OPERANDS = 10_000  # a launch keeps five words for each on the stack
 MAX_THREADS = 256
 MAX_PARTS_PER_THREAD = 8

@@ -1,7 +1,5 @@
 """The processor that kernels are compiled for."""
 
-from __future__ import annotations
-
 import os
 
 import llvmlite.binding as llvm

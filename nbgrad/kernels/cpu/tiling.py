@@ -1,7 +1,5 @@
 """What a kernel of `contraction` is specialised on, which is known without importing Numba."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from nbgrad.core.dtypes import dtype as DType

@@ -1,7 +1,5 @@
 """Copy a block into a buffer with its rows and columns exchanged, a square of vectors at a time."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llvmlite import ir

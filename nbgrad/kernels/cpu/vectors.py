@@ -1,7 +1,5 @@
 """The arithmetic of scalar expressions, on vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Scatters that combine with what is there, when several threads may pick one place."""
 
-from __future__ import annotations
-
 from nbgrad.core.dtypes import bool_, int32, int64
 from nbgrad.kernels.cuda.program import Program
 from nbgrad.kernels.expr import Expr, constant, rewrite, walk

@@ -1,11 +1,9 @@
 """Evaluate a body on the few elements that one thread handles together."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from nbgrad.core.dtypes import float32, float64, int64
 from nbgrad.kernels.cuda import atomics
@@ -14,7 +12,7 @@ from nbgrad.kernels.cuda.routines import Translator, for_gpu
 from nbgrad.kernels.expr import Expr, walk
 from nbgrad.kernels.loop import Store
 
-Parts: TypeAlias = Sequence[Expr]  # the real components of a value
+type Parts = Sequence[Expr]  # the real components of a value
 
 
 class Elements:

@@ -4,8 +4,6 @@ The folded dimensions come first and the kept ones next. The last counts the pie
 long fold is cut. A team of threads works on each piece of each result.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

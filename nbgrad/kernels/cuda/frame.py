@@ -1,10 +1,8 @@
 """A kernel's specialisation, and the parameters through which it learns everything else."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.dtypes import float32, int32, int64
@@ -14,7 +12,7 @@ from nbgrad.kernels.dims import Dim
 from nbgrad.kernels.expr import Expr, constant, select
 from nbgrad.kernels.loop import Body
 
-Site: TypeAlias = Mapping[int, Expr]  # a coordinate for each dimension; 0 for those left out
+type Site = Mapping[int, Expr]  # a coordinate for each dimension; 0 for those left out
 
 
 class Geometry(NamedTuple):
@@ -55,7 +53,7 @@ class Job(NamedTuple):
         return math.prod(self.dims[dim].size for dim in dims)
 
 
-Quantity: TypeAlias = Callable[[Job], int]
+type Quantity = Callable[[Job], int]
 
 
 class Passing(NamedTuple):

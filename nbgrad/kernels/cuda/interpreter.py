@@ -1,7 +1,5 @@
 """Run a program as a `cuda.jit` kernel on Numba's simulator, with NumPy's scalars for registers."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import operator
@@ -19,7 +17,9 @@ from nbgrad.core.dtypes import int32
 from nbgrad.kernels.cuda.program import Program, Reader, Statement
 from nbgrad.kernels.expr import Expr
 
-Memory = Callable[[int, int], Any]  # from an address and a size to those bytes of global memory
+type Memory = Callable[
+    [int, int], Any
+]  # from an address and a size to those bytes of global memory
 
 
 def _fma(a: Any, b: Any, c: Any) -> Any:

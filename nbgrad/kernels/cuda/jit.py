@@ -1,7 +1,5 @@
 """Compile programs to cubins, and keep those on disk. Neither needs a GPU or a driver."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import importlib.metadata

@@ -1,7 +1,5 @@
 """The kernel for a routine over a batch: threads take elements in turn."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Kernels for loops with no fold."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """A program as the body of a Numba CUDA kernel, emitted through one intrinsic."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

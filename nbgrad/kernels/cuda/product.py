@@ -3,8 +3,6 @@
 The dimensions are the columns, the rows, the depth, and then the batch.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

@@ -4,8 +4,6 @@ Expressions are pure, and are worked out where they are first needed. Whatever r
 is a statement, whose results are leaves for later expressions.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """A routine as what one thread does."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any

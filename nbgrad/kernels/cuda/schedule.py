@@ -1,7 +1,5 @@
 """Choose the kernels and the threads for a loop."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -4,8 +4,6 @@ An item is a key and its position in the row, held as the parts of a complex128'
 are equal, so the sort is stable.
 """
 
-from __future__ import annotations
-
 import functools
 
 from nbgrad.core.dtypes import complex128, int64

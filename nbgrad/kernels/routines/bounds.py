@@ -4,8 +4,6 @@ The opposite is assumed, beside what the loops and the branches around say, and 
 elimination looks for a contradiction. Arithmetic that might wrap is taken as an unknown.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -17,8 +15,8 @@ from nbgrad.kernels.routines.logic import Logic
 from nbgrad.kernels.routines.terms import Term, term, value_of
 
 # A sum that is at least zero, as each unknown's factor. The constant is the factor of None.
-Sum = dict[Any, int]
-Cases = list[list[Sum]]  # of which at least one holds whole
+type Sum = dict[Any, int]
+type Cases = list[list[Sum]]  # of which at least one holds whole
 
 _LARGEST_COUNT, _SAFE = 2**52, 2**62  # no loop runs, and no array is, longer than the first
 _MOST_CASES, _MOST_SUMS = 64, 200

@@ -1,7 +1,5 @@
 """Make a routine do less: drop what nothing needs, and keep small arrays in variables."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
@@ -80,7 +78,7 @@ def pruned(routine: Routine) -> Routine:
     return routine.but(body=kept(routine.body))
 
 
-Cell = tuple[Buffer, tuple[int, ...]]
+type Cell = tuple[Buffer, tuple[int, ...]]
 
 
 def _cell(access: Access) -> Cell:

@@ -1,7 +1,5 @@
 """A routine over a batch, and the addresses of its elements."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -137,7 +135,7 @@ def addressing(job: Job, slots: int) -> Addressing:
 
 
 # From whether a buffer is the tape and its length, to an element's row in it and the pitch.
-Interleaving = Callable[[bool, Expr], tuple[Expr, Expr]]
+type Interleaving = Callable[[bool, Expr], tuple[Expr, Expr]]
 
 
 def flattened(pattern: Pattern, interleaving: Interleaving) -> Routine:

@@ -3,8 +3,6 @@
 Branches become conditions on statements. Where they meet again, ``p & c | p & ~c`` has to be ``p``.
 """
 
-from __future__ import annotations
-
 from nbgrad.core.dtypes import bool_
 from nbgrad.kernels.expr import Expr, select
 from nbgrad.kernels.routines.terms import FALSE, TRUE, Term, term

@@ -5,8 +5,6 @@ It has no branches. Values from both sides of one meet in a `select`, and a stat
 inputs among them. Anything else is a statement, whose results are `given` terms.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Interned expressions. Equal terms are one object, and what is known of integers is folded."""
 
-from __future__ import annotations
-
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence

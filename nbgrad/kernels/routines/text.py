@@ -1,7 +1,5 @@
 """A routine as text. People read it, and the kernel cache hashes it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from nbgrad.kernels.expr import Expr

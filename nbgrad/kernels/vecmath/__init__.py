@@ -6,8 +6,6 @@ seldom have, such as huge angles or subnormal logarithms, go to the C library on
 have its accuracy.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Powers, lengths and remainders."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.kernels.expr import Expr, constant, fma, libm, rarely, select

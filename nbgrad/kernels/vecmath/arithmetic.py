@@ -1,7 +1,5 @@
 """What the functions are built from: bit layouts, rounding, polynomials and exact sums."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

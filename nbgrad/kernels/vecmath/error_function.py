@@ -1,7 +1,5 @@
 """The error function, its complement and their inverses."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.core.dtypes import float32, float64

@@ -1,7 +1,5 @@
 """Exponentials. Each writes x as k log(2) + r, so that e^x is 2^k times a polynomial in r."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.kernels.expr import Expr, fma, libm, rarely, select

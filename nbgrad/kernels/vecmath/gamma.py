@@ -3,8 +3,6 @@
 Only `lgamma` is in C's library. The others are spelled out in calls that every device has.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from fractions import Fraction

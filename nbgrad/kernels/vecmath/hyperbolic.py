@@ -1,7 +1,5 @@
 """Hyperbolic functions, from the addition formulas at multiples of log(2), and their inverses."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.kernels.expr import Expr, fma, libm, rarely, select

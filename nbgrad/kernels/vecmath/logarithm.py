@@ -1,7 +1,5 @@
 """Logarithms. Each writes x as 2^k (1 + f), with 1 + f between √½ and √2."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.core.dtypes import float32

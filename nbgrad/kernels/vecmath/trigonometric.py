@@ -1,7 +1,5 @@
 """Circular functions and their inverses."""
 
-from __future__ import annotations
-
 import math
 
 from nbgrad.core.dtypes import float32, float64

@@ -1,7 +1,5 @@
 """Activation functions. With ``inplace`` they overwrite their input and return it."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

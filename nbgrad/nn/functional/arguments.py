@@ -1,7 +1,5 @@
 """Checks that the layers over images share."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from nbgrad.core.layout import as_ints

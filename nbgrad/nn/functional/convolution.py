@@ -1,7 +1,5 @@
 """Convolutions, transposed convolutions, and the windows that they multiply."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable
@@ -20,7 +18,7 @@ from nbgrad.ops.joining import stack
 from nbgrad.primitives.convolution import IMAGE, OUTPUT, Side, convolution
 from nbgrad.primitives.padding import constant_pad
 
-Ints = tuple[int, ...]
+type Ints = tuple[int, ...]
 
 
 def margins_of(padding: Any, kernel: Ints, stride: Ints, dilation: Ints) -> list[tuple[int, int]]:

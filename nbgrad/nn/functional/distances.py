@@ -1,7 +1,5 @@
 """Distances and similarities between matching vectors of two tensors."""
 
-from __future__ import annotations
-
 import functools
 
 from nbgrad._tensor import Tensor

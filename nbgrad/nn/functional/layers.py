@@ -1,7 +1,5 @@
 """Layers as functions of their weights."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import Any

@@ -4,8 +4,6 @@
 spelling, and override it. The 16-bit floats are widened inside, so that long sums do not overflow.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator

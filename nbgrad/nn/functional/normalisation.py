@@ -1,7 +1,5 @@
 """Rescale by statistics of the batch, of groups of channels, or of each sample."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Extend a tensor's last dimensions, with a constant or with its own elements."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

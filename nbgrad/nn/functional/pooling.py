@@ -1,7 +1,5 @@
 """The largest or the mean of each window, for windows of a given size or of a given number."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -20,8 +18,8 @@ from nbgrad.ops.creation import arange, tensor
 from nbgrad.primitives import stencils
 from nbgrad.primitives.taps import Links, Taps, links_of, on_device, table_of, tap_count, transposed
 
-Ints = tuple[int, ...]
-Plan = Callable[[Tensor], Any]
+type Ints = tuple[int, ...]
+type Plan = Callable[[Tensor], Any]
 
 MOST_COMPARED = 27  # elements of a window, in one kernel; more go one dimension at a time
 

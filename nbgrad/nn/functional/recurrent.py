@@ -4,8 +4,6 @@ Sequences are rows, step after step, as in a packed sequence. A state is ``(h,)`
 ``(h, c)``.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +13,7 @@ from nbgrad.nn.functional.layers import linear
 from nbgrad.ops.conversion import cast, widened
 from nbgrad.ops.joining import cat
 
-State = Sequence[Tensor]
+type State = Sequence[Tensor]
 
 # So many steps are traced as one call. Sequences of any length then share a few traces.
 _STRETCH = 16

@@ -1,7 +1,5 @@
 """Change the size of an image: by interpolation, or by trading channels for pixels."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

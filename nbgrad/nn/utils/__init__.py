@@ -1,7 +1,5 @@
 """Gradient clipping, and parameters as one vector. ``foreach`` changes no result."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from nbgrad._tensor import Tensor

@@ -1,7 +1,5 @@
 """Batches of sequences of different lengths, padded or packed."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable, Sequence

@@ -4,8 +4,6 @@ An adjoint comes with a guard, which says whether the path that it took was real
 guard its value is garbage and is dropped, so a branch not taken cannot leak a NaN.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections import defaultdict
@@ -44,7 +42,7 @@ class Guarded(NamedTuple):
     value: Expr
 
 
-Arriving = dict[Expr, list[Guarded]]  # by the term that they are adjoints of
+type Arriving = dict[Expr, list[Guarded]]  # by the term that they are adjoints of
 
 
 class Ends(NamedTuple):

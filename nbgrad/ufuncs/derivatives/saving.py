@@ -3,8 +3,6 @@
 It is a minimum cut between what cannot be worked out again and what the reverse routine needs.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Sequence

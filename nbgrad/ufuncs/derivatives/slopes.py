@@ -1,7 +1,5 @@
 """The derivative of one term with respect to its arguments."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence

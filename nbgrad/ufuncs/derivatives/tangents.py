@@ -1,7 +1,5 @@
 """Forward mode: each value that varies gets a tangent beside it, and each such array a shadow."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable

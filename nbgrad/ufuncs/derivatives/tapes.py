@@ -1,7 +1,5 @@
 """A forward routine that writes a tape, and the reverse one that reads it."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

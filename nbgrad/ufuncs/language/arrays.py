@@ -1,7 +1,5 @@
 """Indexing, views and local arrays."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """A routine in the making."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import linecache

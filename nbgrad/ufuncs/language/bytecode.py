@@ -1,7 +1,5 @@
 """A function's blocks and loops, from Numba's reading of its bytecode. No source is needed."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 import types

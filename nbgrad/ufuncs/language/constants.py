@@ -1,7 +1,5 @@
 """The globals, closure cells and attributes that a kernel has built in."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -49,7 +47,7 @@ class Constants:
         for reader, arguments, old in [*self._seen.values()]:
             try:
                 value = reader(*arguments)
-            except (LookupError, AttributeError, ValueError):
+            except LookupError, AttributeError, ValueError:
                 value = _GONE
             if value is not old and not (isinstance(old, _COMPARED) and is_same(value, old)):
                 return False

@@ -1,7 +1,5 @@
 """Branches and loops. Blocks are visited in order, each under the condition that leads to it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator
@@ -16,7 +14,7 @@ from nbgrad.ufuncs.language.builder import Builder, DeadEnd
 from nbgrad.ufuncs.language.bytecode import Flow
 from nbgrad.ufuncs.language.values import UNBOUND, Items, are_same, blank, is_scalar
 
-Variables = dict[str, Any]
+type Variables = dict[str, Any]
 _RETURNED = -1  # as a label
 
 
@@ -25,7 +23,7 @@ class Path(NamedTuple):
     variables: Variables
 
 
-Paths = dict[int, list[Path]]  # by the block that they lead to
+type Paths = dict[int, list[Path]]  # by the block that they lead to
 
 
 class Control:

@@ -1,7 +1,5 @@
 """One call of a function: what each of its instructions does to the routine."""
 
-from __future__ import annotations
-
 import builtins
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """The functions and attributes that a kernel can use."""
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
@@ -22,7 +20,7 @@ from nbgrad.ufuncs.language.builder import Builder, plain
 from nbgrad.ufuncs.language.scalars import binary, costly, either, unary
 from nbgrad.ufuncs.language.values import Array, Items, describe, is_scalar
 
-Function = Callable[..., Any]  # takes the builder first
+type Function = Callable[..., Any]  # takes the builder first
 
 
 @operator_of(promote=INT_TO_FLOAT, derivative=[lambda g, x, out: g * out * special.digamma(x)])

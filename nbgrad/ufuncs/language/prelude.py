@@ -1,7 +1,5 @@
 """Functions of the language that are written in the language."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Python's operators, and functions of numbers."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 from collections.abc import Callable, Sequence

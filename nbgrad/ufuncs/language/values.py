@@ -3,8 +3,6 @@
 Beside the kinds here, that is a term, a tuple of values, or any Python object as a constant.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Turning samples into batches of tensors."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any

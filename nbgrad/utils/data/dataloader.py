@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from nbgrad.ops.generator import Generator
 from nbgrad.ops.random import randint
@@ -16,7 +16,6 @@ from nbgrad.utils.data.sampler import BatchSampler, RandomSampler, SequentialSam
 if TYPE_CHECKING:
     from nbgrad.utils.data.workers import Workers
 
-T_co = TypeVar("T_co", covariant=True)
 
 _FIXED = ("dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers")
 
@@ -26,7 +25,7 @@ def _refuse(reason: str, **given: Any) -> None:
         raise ValueError(f"DataLoader: {' and '.join(names)} cannot be given {reason}")
 
 
-class DataLoader(Generic[T_co]):
+class DataLoader[T]:
     """Iterates over a dataset in batches, which ``num_workers`` processes make ahead of time.
 
     The order is that of ``sampler`` or ``batch_sampler``, whatever the number of workers, unless

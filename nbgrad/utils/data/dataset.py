@@ -1,39 +1,35 @@
 """Collections of samples."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.graph.base import check_tensor
 from nbgrad.ops.generator import Generator
 from nbgrad.utils.data.sampler import shuffled
 
-T_co = TypeVar("T_co", covariant=True)
 
-
-class Dataset(Generic[T_co]):
+class Dataset[T]:
     """Samples by index. Define ``__getitem__`` and ``__len__``.
 
     If it also has ``__getitems__(indices)``, a loader asks that for a whole batch's samples.
     """
 
-    def __getitem__(self, index: Any) -> T_co:
+    def __getitem__(self, index: Any) -> T:
         raise NotImplementedError(f"{type(self).__name__} does not define __getitem__")
 
-    def __add__(self, other: Any) -> Dataset[T_co]:
+    def __add__(self, other: Any) -> Dataset[T]:
         return ConcatDataset([self, other])
 
 
-class IterableDataset(Dataset[T_co], Iterable[T_co]):
+class IterableDataset[T](Dataset[T], Iterable[T]):
     """A stream of samples. Define ``__iter__``, which each worker of a loader calls."""
 
-    def __add__(self, other: Any) -> Dataset[T_co]:
+    def __add__(self, other: Any) -> Dataset[T]:
         return ChainDataset([self, other])
 
 
@@ -60,18 +56,18 @@ def samples_at(dataset: Any, indices: Sequence[Any]) -> Any:
     return fetch(indices) if fetch else [dataset[index] for index in indices]
 
 
-class Subset(Dataset[T_co]):
+class Subset[T](Dataset[T]):
     """The samples of a dataset at some indices."""
 
-    def __init__(self, dataset: Dataset[T_co], indices: Sequence[int]) -> None:
+    def __init__(self, dataset: Dataset[T], indices: Sequence[int]) -> None:
         self.dataset, self.indices = dataset, indices
 
-    def __getitem__(self, index: Any) -> T_co:
+    def __getitem__(self, index: Any) -> T:
         if isinstance(index, list):
             return self.dataset[[self.indices[each] for each in index]]
         return self.dataset[self.indices[index]]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[T_co]:
+    def __getitems__(self, indices: Sequence[int]) -> list[T]:
         if type(self).__getitem__ is not Subset.__getitem__:
             return [self[index] for index in indices]
         return samples_at(self.dataset, [self.indices[index] for index in indices])
@@ -80,7 +76,7 @@ class Subset(Dataset[T_co]):
         return len(self.indices)
 
 
-class ConcatDataset(Dataset[T_co]):
+class ConcatDataset[T](Dataset[T]):
     """Datasets end to end."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
@@ -94,7 +90,7 @@ class ConcatDataset(Dataset[T_co]):
     def __len__(self) -> int:
         return self.cumulative_sizes[-1]
 
-    def __getitem__(self, index: int) -> T_co:
+    def __getitem__(self, index: int) -> T:
         if not -len(self) <= index < len(self):
             error = ValueError if index < 0 else IndexError
             raise error(f"index {index} is out of range for {len(self)} samples")
@@ -103,13 +99,13 @@ class ConcatDataset(Dataset[T_co]):
         return self.datasets[which][index - (self.cumulative_sizes[which - 1] if which else 0)]
 
 
-class ChainDataset(IterableDataset[T_co]):
+class ChainDataset[T](IterableDataset[T]):
     """Streams end to end."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = datasets
 
-    def __iter__(self) -> Iterator[T_co]:
+    def __iter__(self) -> Iterator[T]:
         for dataset in self.datasets:
             if not isinstance(dataset, IterableDataset):
                 raise AssertionError("ChainDataset only supports IterableDataset")

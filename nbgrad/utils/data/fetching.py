@@ -1,7 +1,5 @@
 """Making one batch, in the caller's process or in a worker."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 

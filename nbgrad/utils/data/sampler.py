@@ -1,17 +1,13 @@
 """The orders in which a loader asks for samples."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from nbgrad.core.dtypes import float64
 from nbgrad.ops.creation import as_tensor
 from nbgrad.ops.generator import Generator
 from nbgrad.ops.random import multinomial, randint, randperm
-
-T_co = TypeVar("T_co", covariant=True)
 
 _DRAWN_AT_ONCE = 4096
 
@@ -42,10 +38,10 @@ def batch_count(length: int, size: int, drop_last: bool) -> int:
     return length // size if drop_last else -(-length // size)
 
 
-class Sampler(Generic[T_co]):
+class Sampler[T]:
     """Indices into a dataset. Define ``__iter__``, and ``__len__`` if a loader should have one."""
 
-    def __iter__(self) -> Iterator[T_co]:
+    def __iter__(self) -> Iterator[T]:
         raise NotImplementedError(f"{type(self).__name__} does not define __iter__")
 
 

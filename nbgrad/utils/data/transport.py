@@ -4,8 +4,6 @@ A pipe is slow for large arrays, and holds up the sender until they are read. Wh
 allows, they go in a file in memory instead. It has no name, so it cannot outlive its users.
 """
 
-from __future__ import annotations
-
 import io
 import os
 import pickle

@@ -50,7 +50,7 @@ def _listen(connection: Any, orders: queue.SimpleQueue[Any], stopped: threading.
             if (order := connection.recv())[0] == _STOP:
                 break
             orders.put(order)
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         pass
     except BaseException:  # an index that cannot be unpickled
         traceback.print_exc()
