@@ -4,7 +4,7 @@ import functools
 
 import nbgrad
 
-from .cases import compiled, programs
+from .cases import compiled, programs, recurrences
 from .timing import SteadyCall
 
 
@@ -24,6 +24,13 @@ class Compiled(Programs):
 
     def build(self, name):
         return compiled.CASES[name](nbgrad)
+
+
+class Recurrences(Programs):
+    params = (list(recurrences.CASES),)
+
+    def build(self, name):
+        return recurrences.CASES[name](nbgrad)
 
 
 class CompiledCall(SteadyCall):

@@ -9,7 +9,8 @@
 
 Each library runs in a process of its own, so that their thread pools do not fight, and the two
 take turns for several rounds. A ratio is PyTorch's time over nbgrad's: above 1, nbgrad is ahead.
-The suite "compiled" takes the better of torch.compile and jax.jit instead.
+The suite "compiled" takes the better of torch.compile and jax.jit instead. Users' own
+kernels are raced against JAX in "recurrences", and against hand-written Numba in "adjoints".
 A wrong answer, an exception or a ratio under --mean or --worst fails the run.
 
 Peak memory is the process's high-water mark, the library's import included. On the CPU, each
@@ -34,12 +35,24 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .cases import Case, compiled, convolution, layers, matmul, operators, programs, transforms
+from .cases import (
+    Case,
+    compiled,
+    convolution,
+    layers,
+    matmul,
+    operators,
+    programs,
+    recurrences,
+    transforms,
+)
 
 SUITES = {
     "operators": operators.CASES,
     "programs": programs.CASES,
     "compiled": compiled.CASES,
+    "recurrences": recurrences.CASES,
+    "adjoints": recurrences.CASES,
     "layers": layers.CASES,
     "matmul": matmul.CASES,
     "convolution": convolution.CASES,
@@ -47,6 +60,7 @@ SUITES = {
 }
 GPU_SUITES = SUITES | {"operators": operators.GPU_CASES}
 OURS, PEER = "nbgrad", "torch"
+OTHER_PEERS = {"compiled": (PEER, "jax"), "recurrences": ("jax",), "adjoints": ("numba",)}
 
 PROBES = 512  # elements of each result that are compared
 TOLERANCES = {"float32": 2e-3, "float64": 1e-8}  # relative to those elements' norm; others: exact
@@ -108,12 +122,9 @@ class Row:
     def failure(self) -> str:
         if errors := [f"{library}: {run.error}" for library, run in self.runs.items() if run.error]:
             return "; ".join(errors)
-        reference = self.runs[PEER].probes
-        return (
-            ""
-            if all(agree(run.probes, reference) for run in self.runs.values())
-            else "answers differ"
-        )
+        reference = next(run for library, run in self.runs.items() if library != OURS).probes
+        do_agree = all(agree(run.probes, reference) for run in self.runs.values())
+        return "" if do_agree else "answers differ"
 
     @property
     def ratio(self) -> float:
@@ -154,7 +165,7 @@ def measure(case: Case, library: str, device: str = "cpu") -> Run:
 
 
 def peers_of(suite: str) -> tuple[str, ...]:
-    return (PEER, "jax") if suite == "compiled" else (PEER,)
+    return OTHER_PEERS.get(suite, (PEER,))
 
 
 def cases_of(suite: str, device: str) -> dict[str, Case]:

@@ -203,16 +203,15 @@ class Generalized(Kernel):
             if getattr(key, "dtype", to) is not to
         ]
         survey, names = measuring(routine) or (None, [])
-        measure = survey and Run(setting, survey, [int64])
+        measure = None if survey is None else Run(setting, survey, [int64])
 
         @functools.lru_cache(maxsize=32)
         def run_with(*extents: int) -> Run:
-            arguments: Any = (
-                setting._replace(sizes=sizes | dict(zip(names, extents))),
-                routine,
-                [k.computed_as for k in kinds],
-            )
-            return Run(*arguments) if rule is None else RuledRun(*arguments, rule)
+            sized = setting._replace(sizes=sizes | dict(zip(names, extents)))
+            dtypes = [each.computed_as for each in kinds]
+            if rule is None:
+                return Run(sized, routine, dtypes)
+            return RuledRun(sized, routine, dtypes, rule)
 
         def prepare(*given: Any) -> tuple[Run, list[Any]]:
             operands = list(given)

@@ -164,7 +164,8 @@ class Pull(Joint):
 
     def pull(self, operands: Any, kept: Any, gradients: Slots, wanted: tuple[int, ...]) -> Any:
         directions = {self.wanted[index]: gradients[index] for index in sorted(gradients)}
-        slots, found = tuple(slot for slot in wanted if slot < self.count), {}
+        slots = tuple(slot for slot in wanted if slot < self.count)
+        found: dict[int, Any] = {}
         if slots:
             found.update(zip(slots, self._curvature(operands, directions, slots)))
         if len(slots) < len(wanted):

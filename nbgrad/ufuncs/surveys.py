@@ -1,6 +1,7 @@
 """Routines that tell the host about another: why it failed, and how large its local arrays get."""
 
 import functools
+from typing import Any
 
 from nbgrad.core.dtypes import int64
 from nbgrad.kernels.expr import select
@@ -43,7 +44,7 @@ def diagnosing(routine: Routine) -> Routine:
 
 
 @functools.lru_cache(maxsize=1024)
-def measuring(routine: Routine) -> tuple[Routine, list[object]] | None:
+def measuring(routine: Routine) -> tuple[Routine, list[Any]] | None:
     """If data decide the size of any local array: a routine whose one output has the largest that
     each of those sizes gets, and their names."""
     reserves = routine.of_kind(Reserve)

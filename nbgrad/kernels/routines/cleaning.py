@@ -104,8 +104,8 @@ class _Promoter:
                 self.new[each.result] = select(self.new(each.guard), self.get(_cell(each)), 0)
             elif isinstance(each, Store):
                 old, value = self.get(_cell(each)), self.new(each.value)
-                value = old + value if each.adds else value
-                self.values[_cell(each)] = term(select(self.new(each.guard), value, old))
+                stored = old + value if each.adds else value
+                self.values[_cell(each)] = term(select(self.new(each.guard), stored, old))
         return made
 
     def repeat(self, loop: Repeat) -> Repeat:

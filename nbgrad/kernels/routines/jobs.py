@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -158,7 +159,7 @@ def flattened(pattern: Pattern, interleaving: Interleaving) -> Routine:
         return sum((index * step for index, step in zip(indices, steps)), ZERO)
 
     def length(buffer: Buffer) -> Expr:
-        return functools.reduce(Expr.__mul__, buffer.shape, literal(1))
+        return functools.reduce(operator.mul, buffer.shape, literal(1))
 
     def row_and_pitch(buffer: Buffer) -> tuple[Expr, Expr]:
         slot = slots[buffer]

@@ -28,7 +28,7 @@ from nbgrad.kernels.routines.statements import (
     over_each,
     read,
 )
-from nbgrad.kernels.routines.terms import FALSE, TRUE, Term, given, literal, term
+from nbgrad.kernels.routines.terms import FALSE, TRUE, given, literal, term
 from nbgrad.ufuncs.derivatives.slopes import (
     passes_derivative,
     reached,
@@ -38,7 +38,7 @@ from nbgrad.ufuncs.derivatives.slopes import (
 
 
 class Guarded(NamedTuple):
-    guard: Term
+    guard: Expr
     value: Expr
 
 

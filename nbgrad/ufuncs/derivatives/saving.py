@@ -65,18 +65,20 @@ def _beyond_the_cut(edges: dict[Any, dict[Any, float]]) -> dict[Any, Any]:
         for end, capacity in ends.items():
             room[end][start], room[start][end] = capacity, 0
     while True:
-        toward, queue = {_SINK: None}, [_SINK]
+        toward: dict[Any, Any] = {_SINK: None}
+        queue = [_SINK]
         for end in queue:
             for start, left in room[end].items():
                 if left and start not in toward:
-                    toward[start] = end  # type: ignore[assignment]
+                    toward[start] = end
                     queue.append(start)
             if _SOURCE in toward:
                 break
         else:
             return toward
-        path, start = [], _SOURCE
-        while (end := toward[start]) is not None:  # type: ignore[assignment]
+        path: list[tuple[Any, Any]] = []
+        start = _SOURCE
+        while (end := toward[start]) is not None:
             path.append((start, end))
             start = end
         flow = min(room[end][start] for start, end in path)

@@ -123,7 +123,7 @@ def applied(routine: Routine, arguments: Sequence[Expr]) -> list[Term]:
     arguments = [term(a.cast(p.dtype)) for a, p in zip(arguments, routine.parameters, strict=True)]
     if not routine.body:
         return [*map(Substitution(zip(routine.parameters, arguments)), routine.results)]
-    whole = build("routine", int64, arguments, routine)  # type: ignore[arg-type]
+    whole = build("routine", int64, arguments, routine)
     return [build("item", each.dtype, [whole], i) for i, each in enumerate(routine.results)]
 
 

@@ -59,7 +59,7 @@ class Builder:
         self.path: list[Any] = []  # the instructions and the unrolled turns that led here
         self.work = 0  # the size of the routine so far, in instructions of the source
         self.flows: dict[Any, Any] = {}  # by function
-        self.scalar_inputs: set[Expr] = set()
+        self.scalar_inputs: set[Any] = set()
         self.uses_of_guard = 0  # by proofs
         self.allocations: dict[Any, Memory] = {}
         self.serials = itertools.count(1)

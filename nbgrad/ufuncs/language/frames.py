@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from nbgrad.jit.purity import is_trusted
@@ -62,8 +62,8 @@ class Frame(Control):
         try:
             return Flow(self.function)
         except errors.NotDefinedError as error:
-            self.line = error.loc.line
-            problem = f"{error.name!r} is read above its first assignment: give it a value earlier"
+            self.line, name = vars(error)["loc"].line, vars(error)["name"]
+            problem = f"{name!r} is read above its first assignment: give it a value earlier"
         except (errors.NumbaError, errors.UnsupportedBytecodeError, ValueError) as error:
             problem = f"Numba cannot read this function: {str(error).strip().splitlines()[0]}"
         self.builder.refuse(problem)
@@ -250,10 +250,8 @@ class Frame(Control):
         self.builder.refuse(problem)
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        builder, key = (
-            self.builder,
-            function if callable(function) and type(function).__hash__ else None,
-        )
+        builder = self.builder
+        key = function if callable(function) and isinstance(function, Hashable) else None
         if isinstance(function, functools.partial):
             return self.call(
                 function.func, *map(as_constant, function.args), *args, **function.keywords | kwargs

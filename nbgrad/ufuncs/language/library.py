@@ -209,8 +209,9 @@ def _table() -> dict[Any, Function]:
 
 
 FUNCTIONS = _table()
-_METHODS = {"sum": np.sum, "prod": np.prod, "mean": np.mean, "min": np.min, "max": np.max}
-_METHODS |= {"copy": np.copy, "dot": np.dot}
+_METHODS = {
+    name: getattr(np, name) for name in ("sum", "prod", "mean", "min", "max", "copy", "dot")
+}
 
 
 def attribute(builder: Builder, array: Array, name: str) -> Any:

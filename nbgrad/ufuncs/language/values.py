@@ -13,7 +13,7 @@ from nbgrad.kernels.expr import Expr
 from nbgrad.kernels.routines.statements import Buffer
 from nbgrad.kernels.routines.terms import literal
 
-UNBOUND = object()
+UNBOUND: Any = object()
 
 
 @dataclass(frozen=True, eq=False)
