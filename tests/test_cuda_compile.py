@@ -13,14 +13,16 @@ import numpy as np
 import pytest
 from helpers import DTYPES, cases, outputs
 from operator_table import OPS
+from test_kernels import energy, halvings, huber, root, smooth
 
 import nbgrad
 from nbgrad.backends import CpuBackend, register_backend
 from nbgrad.backends.cuda import CudaBackend
 from nbgrad.graph.plans import clear_plans
-from nbgrad.kernels.cuda import jit, product, sort
+from nbgrad.kernels.cuda import jit, jobs, product, sort
 from nbgrad.kernels.cuda.frame import Geometry
 from nbgrad.kernels.cuda.schedule import schedule
+from nbgrad.kernels.routines.jobs import addressing
 
 pytestmark = [
     pytest.mark.host,
@@ -45,7 +47,12 @@ class Recorder(CpuBackend):
     multiplies_windows = CudaBackend.multiplies_windows
 
     def __init__(self):
-        self.steps = []
+        self.steps, self.jobs = [], []
+
+    def job_stage(self, job, where):
+        pattern, _, operands, _ = addressing(job, 1)
+        self.jobs.append(jobs.kernel_of(pattern, operands, AS_IF_LARGE))
+        return super().job_stage(job, where)
 
     def stages(self, loop, argument_count, where):
         self.steps += schedule(loop, argument_count, AS_IF_LARGE)
@@ -69,10 +76,10 @@ register_backend("recorder", recorder)
 
 def kernels_of(function):
     clear_plans()
-    recorder.steps = []
+    recorder.steps, recorder.jobs = [], []
     with nbgrad.device("recorder"):
         function()
-    return [step.frame for step in recorder.steps]
+    return [step.frame for step in recorder.steps] + recorder.jobs
 
 
 @functools.cache
@@ -109,7 +116,7 @@ def compiled(frame):
 
 def has_trigonometry(frame):
     """libdevice reduces large angles in float64 and local memory."""
-    return any(node.detail in ("sin", "cos", "tan") for node in frame.kernel.body.nodes)
+    return bool(re.search(r"\b(sin|cos|tan)\b", frame.program.listing()))
 
 
 def assert_no_float64(frames):
@@ -177,6 +184,17 @@ def test_convolutional_layers_compile():
 
     frames = kernels_of(train)
     assert all(map(compiled, frames))
+    assert_no_float64(frames)
+
+
+def test_users_kernels_compile():
+    def train():
+        for kernel in (huber, root, smooth, halvings, energy):
+            x, rate = (nbgrad.ones(shape, requires_grad=True) for shape in ((40, 40), 40))
+            outputs(kernel(x, rate))[0].sum().backward()
+
+    frames = kernels_of(train)
+    assert sum(frame.program.name == "routine" for frame in frames) >= 6
     assert_no_float64(frames)
 
 

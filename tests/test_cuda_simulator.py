@@ -13,6 +13,7 @@ pytestmark = pytest.mark.host
 # An operator or two of each family, which the table's tests run in every layout.
 SAMPLE = "add pow where sum argmax cumsum index_select index_add matmul cat flip"
 COMPILED = "cpu_parameter or bad_index or random_numbers or (step and Adam]) or 0] or 5]"
+USERS = "(broadcasts and shapes3) or bad_index or unwritten or cpu_parameter or fuses"
 
 
 def run_pytest(*arguments, **environment):
@@ -39,6 +40,7 @@ def run_pytest(*arguments, **environment):
         ],
         "crossing": ["test_devices.py", "test_grad_setter.py", "test_optimizer_state.py"],
         "compile": ["test_compile.py", "test_compile_programs.py", "-k", COMPILED],
+        "users": ["test_kernels.py", "-m", "not host", "-k", USERS],
         "gradcheck": ["test_gradcheck.py", "-k", "device"],
     },
 )

@@ -144,6 +144,7 @@ def vectorize(signatures: Any = (), /, **options: Any) -> Any:
     of Numba's type signatures is optional. Numba's ``nopython``, ``cache``, ``fastmath`` and
     ``target`` are accepted, and change nothing.
 
+    >>> import math
     >>> @nbgrad.vectorize
     ... def root(x):
     ...     return math.sqrt(x) if x > 0 else 0.0

@@ -17,7 +17,7 @@ from nbgrad.kernels.cpu.grid import Grid, Stage, single_call
 from nbgrad.kernels.cuda import jobs, sort
 from nbgrad.kernels.cuda.program import Program
 from nbgrad.kernels.cuda.schedule import Step, schedule
-from nbgrad.kernels.loop import NUMBER, Loop
+from nbgrad.kernels.loop import Loop
 from nbgrad.kernels.routines.jobs import Job, addressing
 
 LAUNCH_NS = 3000
@@ -71,10 +71,7 @@ def job_stage(gpu: Gpu, job: Job) -> Stage:
     workers = job.arrangement.workers
     pattern, sizes, operands, scratch = addressing(job, workers)
     sizes["workers"] = workers
-    by_value = frozenset(
-        i for i, each in enumerate(operands) if each.on_host or each.kind == NUMBER
-    )
-    kernel = jobs.kernel_of(pattern, by_value, gpu.geometry)
+    kernel = jobs.kernel_of(pattern, operands, gpu.geometry)
     passings = [
         (way, at, sizes[d] if way == t.AS_CONSTANT else d) for way, at, d in kernel.passings
     ]

@@ -1,7 +1,7 @@
 """The kernel for a routine over a batch: threads take elements in turn."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbgrad.core.dtypes import int32, int64
@@ -10,6 +10,7 @@ from nbgrad.kernels.cuda.frame import Geometry, Passing
 from nbgrad.kernels.cuda.program import Program
 from nbgrad.kernels.cuda.routines import Translator
 from nbgrad.kernels.expr import Expr, constant
+from nbgrad.kernels.loop import NUMBER, Operand
 from nbgrad.kernels.routines.jobs import (
     ELEMENT,
     WORKER,
@@ -76,4 +77,9 @@ class JobKernel(Translator):
         return super().term(node)
 
 
-kernel_of = functools.lru_cache(maxsize=1024)(JobKernel)
+_kernel = functools.lru_cache(maxsize=1024)(JobKernel)
+
+
+def kernel_of(pattern: Pattern, operands: Sequence[Operand], geometry: Geometry) -> JobKernel:
+    by_value = (i for i, each in enumerate(operands) if each.on_host or each.kind == NUMBER)
+    return _kernel(pattern, frozenset(by_value), geometry)
