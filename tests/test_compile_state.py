@@ -72,6 +72,22 @@ def test_a_learning_rate_that_is_read_indirectly(read):
         assert step() == read(optimizer, group)
 
 
+@cases(
+    "read",
+    {
+        "a literal": lambda config, name: getattr(config, "scale", 1),
+        "a variable": lambda config, name: getattr(config, name),
+        "a variable, with a string for a default": lambda config, name: getattr(config, name, "no"),
+        "a sum": lambda config, name, end="ale": getattr(config, "sc" + end),
+    },
+)
+def test_an_attribute_that_is_named_by_a_string(read):
+    config, name = types.SimpleNamespace(), "".join(["sc", "ale"])
+    f = nbgrad.compile(lambda x: x * read(config, name))
+    for config.scale in (2, 3):
+        assert f(double([1])).item() == config.scale
+
+
 def features_and_loss(w):
     h = w * 2
     return h, (h * h).sum()

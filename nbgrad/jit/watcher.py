@@ -13,36 +13,26 @@ from nbgrad.jit.purity import REFLECTIVE
 from nbgrad.jit.state import State
 
 _GLOBAL = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
-_ATTRIBUTE = {
-    "LOAD_ATTR",
-    "LOAD_METHOD",
-    "LOAD_SUPER_ATTR",
-    "STORE_ATTR",
-    "DELETE_ATTR",
-    "IMPORT_FROM",
-}
-_SIMPLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_ATTR", "PUSH_NULL", "EXTENDED_ARG")
+_ATTRIBUTE = {"LOAD_ATTR", "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"}
+# Each puts one value on the stack, unlike the instructions that load two variables at once.
+_VARIABLE = {"LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL"}
+_PLAIN = _VARIABLE | {"LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"}
 
 type Mention = tuple[str, Any]  # how a name is used, and the name
 
 
-def _names_its_attribute(following: list[dis.Instruction]) -> bool:
-    """Whether a call such as ``getattr`` has a plain object, and then a literal for the name."""
-    rest = [each for each in following if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")][1:]
+def _literal_attribute(following: list[dis.Instruction]) -> str | None:
+    """The name in a call such as ``getattr``, if it is a literal and the other arguments plain."""
+    rest = [each for each in following if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
+    if not rest or rest.pop(0).opname not in _VARIABLE:
+        return None
     while rest and rest[0].opname == "LOAD_ATTR":
         rest.pop(0)
-    return (
-        len(rest) > 1
-        and following[0].opname.startswith(_SIMPLE_LOADS)
-        and rest[0].opname == "LOAD_CONST"
-        and type(rest[0].argval) is str
-        and all(
-            each.opname.startswith(("LOAD_CONST", "LOAD_FAST"))
-            for each in rest[1:2]
-            if "CALL" not in each.opname
-        )
-        and any("CALL" in each.opname for each in rest[1:3])
-    )
+    if len(rest) < 2 or rest[0].opname != "LOAD_CONST" or type(rest[0].argval) is not str:
+        return None
+    count = 3 if rest[1].opname in _PLAIN else 2
+    is_called = [(each.opname, each.arg) for each in rest[count - 1 : count]] == [("CALL", count)]
+    return rest[0].argval if is_called else None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,14 +44,12 @@ def _mentions_by_line(code: types.CodeType, first_line: int) -> dict[int | None,
         found = lines[instruction.positions.lineno if instruction.positions else None]
         if op in _GLOBAL | _ATTRIBUTE:
             following = instructions[at + 1 : at + 12]
-            if name in REFLECTIVE and name.endswith("attr") and _names_its_attribute(following):
-                literal = next(each.argval for each in following if each.opname == "LOAD_CONST")
+            takes_a_name = name in REFLECTIVE and name.endswith("attr")
+            if takes_a_name and (literal := _literal_attribute(following)) is not None:
                 found += [("attribute", literal), ("attribute", "getattr")]
             elif name in REFLECTIVE:
                 found += [("reflection", None), ("attribute", "getattr")]
-            is_called = op == "LOAD_METHOD" or (
-                op == "LOAD_ATTR" and "self" in instruction.argrepr.replace(name, "", 1)
-            )
+            is_called = op == "LOAD_ATTR" and (instruction.arg or 0) & 1
             found.append(
                 ("global" if op in _GLOBAL else "call" if is_called else "attribute", name)
             )
