@@ -4,7 +4,7 @@ import functools
 
 import nbgrad
 
-from .cases import compiled, programs, recurrences
+from .cases import compiled, programs, recurrences, steps
 from .timing import SteadyCall
 
 
@@ -31,6 +31,17 @@ class Recurrences(Programs):
 
     def build(self, name):
         return recurrences.CASES[name](nbgrad)
+
+
+class Steps(SteadyCall):
+    params = (list(steps.CASES), ["eager", "compiled"])
+    param_names = ("network", "mode")
+
+    def build(self, name, mode):
+        return (steps.CASES if mode == "eager" else steps.COMPILED_CASES)[name](nbgrad)
+
+    def time_step(self, name, mode):
+        self.run_batch()
 
 
 class CompiledCall(SteadyCall):

@@ -6,11 +6,13 @@
     python -m benchmarks.race operators --device cuda
     python -m benchmarks.race compiled
     python -m benchmarks.race layers --match LSTM
+    python -m benchmarks.race compiled-steps --mean 2
 
 Each library runs in a process of its own, so that their thread pools do not fight, and the two
 take turns for several rounds. A ratio is PyTorch's time over nbgrad's: above 1, nbgrad is ahead.
 The suite "compiled" takes the better of torch.compile and jax.jit instead. Users' own
 kernels are raced against JAX in "recurrences", and against hand-written Numba in "adjoints".
+In "compiled-steps" nbgrad compiles whole training steps, and PyTorch runs them eagerly.
 A wrong answer, an exception or a ratio under --mean or --worst fails the run.
 
 Peak memory is the process's high-water mark, the library's import included. On the CPU, each
@@ -44,6 +46,7 @@ from .cases import (
     operators,
     programs,
     recurrences,
+    steps,
     transforms,
 )
 
@@ -54,6 +57,8 @@ SUITES = {
     "recurrences": recurrences.CASES,
     "adjoints": recurrences.CASES,
     "layers": layers.CASES,
+    "steps": steps.CASES,
+    "compiled-steps": steps.COMPILED_CASES,
     "matmul": matmul.CASES,
     "convolution": convolution.CASES,
     "transforms": transforms.CASES,
@@ -192,7 +197,7 @@ def race(suite: str, names: list[str], rounds: int, worst: float, device: str) -
     rows = {name: Row() for name in names}
     groups = (
         [[name] for name in names]
-        if suite in ("programs", "compiled") and device == "cpu"
+        if suite in ("programs", "compiled", "steps", "compiled-steps") and device == "cpu"
         else [names]
     )
     for group in groups * rounds:

@@ -9,7 +9,7 @@ import pytest
 
 import nbgrad
 from benchmarks import bench_autograd, bench_cuda, bench_programs, bench_startup, race
-from benchmarks.cases import layers, matmul, operators, programs, transforms
+from benchmarks.cases import layers, matmul, operators, programs, steps, transforms
 
 pytestmark = pytest.mark.host  # the cases and the race go through NumPy
 
@@ -19,6 +19,8 @@ QUICK_CASES = {
     **{name: layers.CASES[name] for name in ("PReLU/small", "L1Loss/small", "RNNCell/small")},
     **{name: case for name, case in operators.CASES.items() if name.endswith("/small")},
     **{name: case for name, case in transforms.CASES.items() if name.endswith("/small")},
+    "pinn": steps.CASES["pinn/small"],
+    "compiled_pinn": steps.COMPILED_CASES["pinn/small"],
     **{name: programs.CASES[name] for name in ("curve_fit", "mlp_small", "pendulum_rollout")},
     **{
         f"{name}/{dtype}": matmul.CASES[f"{name}/{dtype}"]

@@ -44,5 +44,5 @@ def test_the_loss_follows_torch(compiles, torch, traces):
         expected = theirs["train"](reference, 20, False)
     finally:
         torch.set_default_dtype(torch.float32)
-    assert_allclose(ours["train"](model, 20, compiles), expected, rtol=1e-6)
+    assert_allclose(ours["train"](model, 20, compiles), expected, rtol=0, atol=1e-8)
     assert len(traces) == (2 if compiles else 0) and expected[-1] < expected[0] / 2

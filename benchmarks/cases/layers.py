@@ -1,7 +1,4 @@
-"""Layers and losses, forward and backward, each at a small and a large size.
-
-The cases that end in "step" are whole training steps, and only nbgrad compiles a "compiled_step".
-"""
+"""Layers and losses, forward and backward, each at a small and a large size."""
 
 from functools import partial
 
@@ -115,41 +112,8 @@ def forward_and_backward(name, size, xp, device="cpu"):
     return call
 
 
-def transformer(nn, width):
-    return nn.TransformerEncoder(
-        nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0), 2, enable_nested_tensor=False
-    )
-
-
-def lstm(nn, width):
-    return nn.LSTM(width, width, 2)
-
-
-def training_step(build, is_compiled, size, xp, device="cpu"):
-    """The learning rate is too small to show, as the libraries take different numbers of steps."""
-    (batch, length, width), operands, nn = size, Operands(size, xp, device), xp.nn
-    model = nn.ModuleList([nn.Embedding(width, width), build(nn, width), nn.Linear(width, width)])
-    optimizer = xp.optim.Adam(operands.parameters_of(model), lr=1e-9)
-    (embed, body, head), labels = model, operands.classes()
-    tokens = operands.classes().view(length, batch)
-
-    def step():
-        optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(head(first(body(embed(tokens)))).flatten(0, 1), labels)
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return xp.compile(step, fullgraph=True) if is_compiled and xp.__name__ == "nbgrad" else step
-
-
 CASES: dict[str, Case] = {
     f"{name}/{label}": partial(forward_and_backward, name, size)
     for name in LAYERS
-    for label, size in SIZES.items()
-} | {
-    f"{build.__name__}_{kind}/{label}": partial(training_step, build, kind != "step", size)
-    for build in (transformer, lstm)
-    for kind in ("step", "compiled_step")
     for label, size in SIZES.items()
 }
