@@ -79,3 +79,12 @@ def compute_into(writes: Writes, out: Any, operands: Sequence[Any]) -> Tensor:
     ):
         return writes.call((out, *operands))
     return deliver(writes.name, writes.primitive.call(operands), out, casts=True)
+
+
+def deliver_all(name: str, results: Sequence[Tensor], out: Any, **options: Any) -> Sequence[Tensor]:
+    """`deliver` for an ``out`` that is None or has a tensor for each result."""
+    if out is None:
+        return results
+    if not isinstance(out, (tuple, list)) or len(out) != len(results):
+        raise TypeError(f"{name}(): out must be a tuple of {len(results)} tensors")
+    return [deliver(name, result, to, **options) for result, to in zip(results, out)]

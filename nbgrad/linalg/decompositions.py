@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.dtypes import finfo, int64
 from nbgrad.graph.base import AnyTensor, check_tensor
-from nbgrad.graph.out import deliver
+from nbgrad.graph.out import deliver, deliver_all
 from nbgrad.linalg import results
-from nbgrad.linalg.results import deliver_all
 from nbgrad.linalg.solving import has_vectors, identities
 from nbgrad.ops.scalars import as_real
 from nbgrad.primitives import factorisations, library
@@ -64,7 +63,9 @@ def qr(A: Tensor, mode: str = "reduced", *, out: Any = None) -> results.Qr:
         q, r = _basis(A, m), _nothing(A, m, n)
     else:
         q, r = _nothing(A, m, 0), _nothing(A, 0, n)
-    return results.Qr(*deliver_all("linalg.qr", (q.new_empty(0) if mode == "r" else q, r), out))
+    return results.Qr(
+        *deliver_all("linalg.qr", (q.new_empty(0) if mode == "r" else q, r), out, casts=True)
+    )
 
 
 def _basis(a: Tensor, n: int) -> Tensor:
@@ -87,7 +88,9 @@ def eigh(input: Tensor, UPLO: str = "L", *, out: Any = None) -> results.Eigh:
 
     A vector's sign or phase is arbitrary. Its derivative is infinite where its value repeats.
     """
-    return results.Eigh(*deliver_all("linalg.eigh", _eigh("linalg.eigh", input, UPLO, True), out))
+    return results.Eigh(
+        *deliver_all("linalg.eigh", _eigh("linalg.eigh", input, UPLO, True), out, casts=True)
+    )
 
 
 def eigvalsh(input: Tensor, UPLO: str = "L", *, out: Tensor | None = None) -> Tensor:
@@ -118,7 +121,7 @@ def svd(
     With ``full_matrices``, ``U`` and ``Vh`` are made square by vectors that have no derivative.
     """
     values, u, vh = _svd("linalg.svd", A, "full" if full_matrices else "reduced", driver)
-    return results.Svd(*deliver_all("linalg.svd", (u, values, vh), out))
+    return results.Svd(*deliver_all("linalg.svd", (u, values, vh), out, casts=True))
 
 
 def svdvals(A: Tensor, *, driver: str | None = None, out: Tensor | None = None) -> Tensor:
@@ -247,4 +250,4 @@ def lstsq(
     if driver == "gels":
         rank = x.new_empty(0, dtype=int64)
     found = x.squeeze(-1) if is_vector else x, residuals, rank, values
-    return results.Lstsq(*deliver_all(name, found, out))
+    return results.Lstsq(*deliver_all(name, found, out, casts=True))

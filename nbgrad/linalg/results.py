@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from nbgrad.graph.out import deliver
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -42,12 +39,3 @@ class Lstsq(NamedTuple):
     residuals: Tensor
     rank: Tensor
     singular_values: Tensor
-
-
-def deliver_all(name: str, results: Sequence[Tensor], out: Any) -> Sequence[Tensor]:
-    """`deliver` for an ``out`` that is None or has a tensor for each result."""
-    if out is None:
-        return results
-    if not isinstance(out, (tuple, list)) or len(out) != len(results):
-        raise TypeError(f"{name}(): out must be a tuple of {len(results)} tensors")
-    return [deliver(name, result, to, casts=True) for result, to in zip(results, out)]

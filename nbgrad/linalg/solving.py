@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.dtypes import int32
 from nbgrad.graph.base import check_tensor
-from nbgrad.graph.out import deliver
-from nbgrad.linalg.results import CholeskyEx, Slogdet, deliver_all
+from nbgrad.graph.out import deliver, deliver_all
+from nbgrad.linalg.results import CholeskyEx, Slogdet
 from nbgrad.ops.creation import eye
 from nbgrad.primitives import library, solves
 from nbgrad.primitives.logic import where
@@ -86,7 +86,7 @@ def slogdet(A: Tensor, *, out: Any = None) -> Slogdet:
     """The determinant's sign, and the logarithm of its magnitude, which does not overflow."""
     operands = _with_factors("linalg.slogdet", A, must_invert=False)
     results = solves.determinant_sign.call(operands), solves.log_abs_determinant.call(operands)
-    return Slogdet(*deliver_all("linalg.slogdet", results, out))
+    return Slogdet(*deliver_all("linalg.slogdet", results, out, casts=True))
 
 
 def logdet(input: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def cholesky_ex(
     factor = solves.cholesky(input, bool(upper), bool(check_errors))
     rows_done = (factor.detach().diagonal(0, -2, -1).real > 0).cumprod(-1).sum(-1)
     info = ((rows_done + 1) % (factor.shape[-1] + 1)).to(int32)
-    return CholeskyEx(*deliver_all("linalg.cholesky_ex", (factor, info), out))
+    return CholeskyEx(*deliver_all("linalg.cholesky_ex", (factor, info), out, casts=True))
 
 
 def cholesky_solve(

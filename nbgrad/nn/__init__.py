@@ -41,7 +41,6 @@ from nbgrad.nn.layers import (
     Embedding,
     Flatten,
     Identity,
-    LayerNorm,
     Linear,
     Unflatten,
 )
@@ -69,6 +68,7 @@ from nbgrad.nn.normalisation import (
     InstanceNorm1d,
     InstanceNorm2d,
     InstanceNorm3d,
+    LayerNorm,
     RMSNorm,
 )
 from nbgrad.nn.padding import (

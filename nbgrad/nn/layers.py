@@ -1,4 +1,4 @@
-"""Layers, other than activations and losses."""
+"""Layers that are dense, drop out, look up or only reshape."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,6 +10,7 @@ from nbgrad.nn import init
 from nbgrad.nn.functional.layers import check_dropout
 from nbgrad.nn.module import Module
 from nbgrad.nn.parameter import Parameter
+from nbgrad.nn.settings import settings_of
 from nbgrad.ops.creation import empty
 
 
@@ -34,7 +35,7 @@ class Flatten(Module):
         return input.flatten(self.start_dim, self.end_dim)
 
     def extra_repr(self) -> str:
-        return f"start_dim={self.start_dim}, end_dim={self.end_dim}"
+        return settings_of(self, "start_dim", "end_dim")
 
 
 class Unflatten(Module):
@@ -49,7 +50,7 @@ class Unflatten(Module):
         return input.unflatten(self.dim, self.unflattened_size)
 
     def extra_repr(self) -> str:
-        return f"dim={self.dim}, unflattened_size={self.unflattened_size}"
+        return settings_of(self, "dim", "unflattened_size")
 
 
 class Linear(Module):
@@ -88,45 +89,6 @@ class Linear(Module):
         return f"{sizes}, bias={self.bias is not None}"
 
 
-class LayerNorm(Module):
-    """`functional.layer_norm`, with a learnt scale and shift."""
-
-    weight: Parameter | None
-    bias: Parameter | None
-
-    def __init__(
-        self,
-        normalized_shape: Any,
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-        device: Any = None,
-        dtype: Any = None,
-    ) -> None:
-        super().__init__()
-        self.normalized_shape = as_ints(normalized_shape, "normalized_shape")
-        self.eps, self.elementwise_affine = eps, elementwise_affine
-        for name, is_learnt in (("weight", True), ("bias", bias)):
-            values = empty(self.normalized_shape, device=device, dtype=dtype)
-            self.register_parameter(
-                name, Parameter(values) if elementwise_affine and is_learnt else None
-            )
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            init.ones_(self.weight)
-        if self.bias is not None:
-            init.zeros_(self.bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-
-    def extra_repr(self) -> str:
-        affine = f"elementwise_affine={self.elementwise_affine}, bias={self.bias is not None}"
-        return f"{self.normalized_shape}, eps={self.eps}, {affine}"
-
-
 class _Dropout(Module):
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__()
@@ -134,7 +96,7 @@ class _Dropout(Module):
         self.p, self.inplace = p, inplace
 
     def extra_repr(self) -> str:
-        return f"p={self.p}, inplace={self.inplace}"
+        return settings_of(self, "p", "inplace")
 
 
 class Dropout(_Dropout):

@@ -1,4 +1,4 @@
-"""Normalisation layers, other than `LayerNorm`."""
+"""Normalisation layers."""
 
 from typing import Any, ClassVar
 
@@ -203,6 +203,33 @@ class GroupNorm(_Affine):
     def extra_repr(self) -> str:
         settings = f"{settings_of(self, 'eps', 'affine')}, bias={self.bias is not None}"
         return f"{self.num_groups}, {self.num_channels}, {settings}"
+
+
+class LayerNorm(_Affine):
+    """`functional.layer_norm`, with a learnt scale and shift."""
+
+    def __init__(
+        self,
+        normalized_shape: Any,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.normalized_shape = as_ints(normalized_shape, "normalized_shape")
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        wanted = {"weight": elementwise_affine, "bias": elementwise_affine and bias}
+        self._add_parameters(self.normalized_shape, device, dtype, **wanted)
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+    def extra_repr(self) -> str:
+        settings = settings_of(self, "eps", "elementwise_affine")
+        return f"{self.normalized_shape}, {settings}, bias={self.bias is not None}"
 
 
 class RMSNorm(_Affine):

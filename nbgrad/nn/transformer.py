@@ -10,8 +10,9 @@ from nbgrad.nn import functional as F
 from nbgrad.nn import init
 from nbgrad.nn.attention import MultiheadAttention
 from nbgrad.nn.containers import ModuleList
-from nbgrad.nn.layers import Dropout, LayerNorm, Linear
+from nbgrad.nn.layers import Dropout, Linear
 from nbgrad.nn.module import Module
+from nbgrad.nn.normalisation import LayerNorm
 from nbgrad.ops.creation import full
 
 type Function = Callable[[Tensor], Tensor]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbgrad.backends.base import Launch
@@ -11,7 +11,7 @@ from nbgrad.core.spec import BATCHED, Spec
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.dispatch import Primitive, planned
 from nbgrad.graph.naming import named
-from nbgrad.graph.out import deliver
+from nbgrad.graph.out import deliver, deliver_all
 from nbgrad.primitives import piecewise, reductions, scans
 
 if TYPE_CHECKING:
@@ -112,16 +112,6 @@ class Extremes(NamedTuple):
     indices: Tensor
 
 
-def deliver_pair(
-    name: str, first: Tensor, second: Tensor, out: Any, apart_from: Sequence[Tensor] = ()
-) -> tuple[Tensor, Tensor]:
-    if out is None:
-        return first, second
-    if not (isinstance(out, (tuple, list)) and len(out) == 2):
-        raise TypeError(f"{name}(): out must be a pair of tensors")
-    return deliver(name, first, out[0], apart_from), deliver(name, second, out[1], apart_from)
-
-
 def elements_at(
     name: str, input: Tensor, dim: int, indices: Tensor, keepdim: bool = True, out: Any = None
 ) -> Extremes:
@@ -129,7 +119,7 @@ def elements_at(
     values = input.gather(dim, indices)
     if not keepdim:
         values, indices = values.squeeze(dim), indices.squeeze(dim)
-    return Extremes(*deliver_pair(name, values, indices, out))
+    return Extremes(*deliver_all(name, (values, indices), out))
 
 
 def _extreme(reduction: Primitive, pairwise: Any, name: str, doc: str) -> Callable[..., Any]:
@@ -166,7 +156,7 @@ def aminmax(
 ) -> Range:
     """`amin` and `amax`."""
     return Range(
-        *deliver_pair("aminmax", amin(input, dim, keepdim), amax(input, dim, keepdim), out)
+        *deliver_all("aminmax", (amin(input, dim, keepdim), amax(input, dim, keepdim)), out)
     )
 
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core.dtypes import bool_, int32, int64
 from nbgrad.core.layout import as_int, wrap_dim
 from nbgrad.graph.base import AnyTensor, check_tensor
-from nbgrad.graph.out import deliver
+from nbgrad.graph.out import deliver, deliver_all
 from nbgrad.ops.conversion import cast
 from nbgrad.ops.creation import full
 from nbgrad.ops.elementwise import result_type
-from nbgrad.ops.reductions import Extremes, deliver_pair, elements_at
+from nbgrad.ops.reductions import Extremes, elements_at
 from nbgrad.primitives.ordering import rank_rows, search_rows
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def kthvalue(
     nonzero_length("kthvalue", input, dim)
     k = as_int(k, "k")
     found = elements_at("kthvalue", input, dim, ranked(input, dim, k - 1, k), keepdim)
-    return Extremes(*deliver_pair("kthvalue", *found, out, [input]))
+    return Extremes(*deliver_all("kthvalue", found, out, apart_from=[input]))
 
 
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False, *, out: Any = None) -> Extremes:

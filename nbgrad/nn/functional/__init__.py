@@ -34,7 +34,7 @@ from nbgrad.nn.functional.convolution import (
     unfold,
 )
 from nbgrad.nn.functional.distances import cosine_similarity, pairwise_distance
-from nbgrad.nn.functional.layers import dropout, dropout2d, embedding, layer_norm, linear, one_hot
+from nbgrad.nn.functional.layers import dropout, dropout2d, embedding, linear, one_hot
 from nbgrad.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -52,6 +52,7 @@ from nbgrad.nn.functional.normalisation import (
     batch_norm,
     group_norm,
     instance_norm,
+    layer_norm,
     normalize,
     rms_norm,
 )

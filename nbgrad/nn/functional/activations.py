@@ -8,6 +8,7 @@ from nbgrad.core.dtypes import INTEGER
 from nbgrad.core.layout import as_int
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
+from nbgrad.nn.functional.arguments import floating_dtype
 from nbgrad.ops import softmax as plain
 from nbgrad.ops.conversion import cast, widened
 from nbgrad.primitives import activations, piecewise, transcendental
@@ -114,8 +115,7 @@ def _glu(input: Tensor, *, dim: int) -> Tensor:
         raise RuntimeError(
             f"Halving dimension must be even, but glu() got dimension {dim} of {list(input.shape)}"
         )
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"glu() needs a floating point input, but got {input.dtype}")
+    floating_dtype("glu", input)
     values, gates = widened(input).chunk(2, dim)
     return cast(values * gates.sigmoid(), input.dtype)
 

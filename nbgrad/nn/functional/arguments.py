@@ -1,8 +1,24 @@
-"""Checks that the layers over images share."""
+"""Checks that several layers share."""
 
+import functools
 from typing import Any
 
+from nbgrad._tensor import Tensor
+from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import as_ints
+from nbgrad.core.promotion import promote_types
+
+
+def common_dtype(*tensors: Tensor) -> DType:
+    return functools.reduce(promote_types, [each.dtype for each in tensors])
+
+
+def floating_dtype(name: str, *tensors: Tensor) -> DType:
+    """The dtype that they promote to, which has to be a floating point one."""
+    dtype = common_dtype(*tensors)
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"{name}() needs a floating point input, but got {dtype}")
+    return dtype
 
 
 def per_dim(value: Any, rank: int, what: str) -> tuple[int, ...]:

@@ -1,21 +1,12 @@
 """Distances and similarities between matching vectors of two tensors."""
 
-import functools
-
 from nbgrad._tensor import Tensor
-from nbgrad.core import dtypes
 from nbgrad.core.layout import as_int
-from nbgrad.core.promotion import promote_types
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
-from nbgrad.ops.conversion import cast, widened
+from nbgrad.nn.functional.arguments import common_dtype
+from nbgrad.ops.conversion import cast, inexact_dtype, widened
 from nbgrad.ops.views import broadcast_tensors
-
-
-def inexact_dtype(*tensors: Tensor) -> dtypes.dtype:
-    """The dtype that they promote to, or the default one if that is integer or bool."""
-    dtype = functools.reduce(promote_types, [each.dtype for each in tensors])
-    return dtype if dtype.kind >= dtypes.FLOATING else dtypes.get_default_dtype()
 
 
 @fused("PairwiseDistance")
@@ -23,7 +14,7 @@ def _pairwise_distance(x1: Tensor, x2: Tensor, *, p: float, eps: float, keepdim:
     check_tensor(x1, "pairwise_distance", "x1")
     check_tensor(x2, "pairwise_distance", "x2")
     distances = (widened(x1) - widened(x2) + eps).norm(p, -1, keepdim)
-    return cast(distances, inexact_dtype(x1, x2).to_real())
+    return cast(distances, inexact_dtype(common_dtype(x1, x2)).to_real())
 
 
 def pairwise_distance(
@@ -37,7 +28,7 @@ def pairwise_distance(
 def _cosine_similarity(x1: Tensor, x2: Tensor, *, dim: int, eps: float) -> Tensor:
     check_tensor(x1, "cosine_similarity", "x1")
     check_tensor(x2, "cosine_similarity", "x2")
-    dtype = promote_types(x1.dtype, x2.dtype)
+    dtype = common_dtype(x1, x2)
     if not dtype.is_floating_point:
         raise RuntimeError(f"cosine_similarity() needs floating point tensors, but got {dtype}")
     if eps < 0:

@@ -1,18 +1,15 @@
 """Layers as functions of their weights."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import Function
 from nbgrad.core.dtypes import COMPLEX, FLOATING, bool_, int32, int64
-from nbgrad.core.layout import as_int, as_ints, broadcasts_to
+from nbgrad.core.layout import as_int, broadcasts_to
 from nbgrad.core.spec import Spec, spec_of
-from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.kernels.expr import require
-from nbgrad.ops.conversion import cast, widened
 from nbgrad.ops.creation import arange
 from nbgrad.ops.products import matmul
 from nbgrad.ops.random import coin_flips
@@ -39,43 +36,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"output ({want.dtype}, {list(want.shape)}) and broadcast to its shape"
         )
     return product + bias
-
-
-@fused("NativeLayerNorm")
-def _layer_norm(x: Tensor, weight: Any, bias: Any, eps: Any, *, shape: tuple[int, ...]) -> Tensor:
-    check_tensor(x, "layer_norm")
-    if not x.dtype.is_floating_point:
-        raise NotImplementedError(f"layer_norm() needs a floating point input, but got {x.dtype}")
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise RuntimeError(
-            f"Given normalized_shape={list(shape)}, expected input with shape [*, "
-            f"{str(list(shape))[1:]}, but got input of size {list(x.shape)}"
-        )
-    for name, each in (("weight", weight), ("bias", bias)):
-        if each is not None:
-            check_tensor(each, "layer_norm", name)
-            if each.shape != shape or each.dtype not in (x.dtype, x.dtype.computed_as):
-                raise RuntimeError(
-                    f"Expected {name} to be of same shape as normalized_shape, {list(shape)}, and "
-                    f"of dtype {x.dtype}, but it is {each.dtype} of shape {list(each.shape)}"
-                )
-    dims, wide = tuple(range(-len(shape), 0)), widened(x.contiguous())
-    centred = wide - wide.mean(dims, True)
-    result = centred * ((centred * centred).mean(dims, True) + eps).rsqrt()
-    result = result if weight is None else result * weight
-    return cast(result if bias is None else result + bias, x.dtype)
-
-
-def layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Give the last dimensions a mean of 0 and a variance of 1, then scale and shift them."""
-    shape = as_ints(normalized_shape, "normalized_shape")
-    return _layer_norm(input, weight, bias, float(eps), shape=shape)
 
 
 @pointwise(

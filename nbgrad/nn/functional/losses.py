@@ -4,7 +4,6 @@
 spelling, and override it. The 16-bit floats are widened inside, so that long sums do not overflow.
 """
 
-import functools
 import math
 import operator
 import warnings
@@ -17,8 +16,9 @@ from nbgrad.core.promotion import promote_types
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.kernels.expr import require
-from nbgrad.nn.functional.distances import inexact_dtype, pairwise_distance
-from nbgrad.ops.conversion import cast, widened
+from nbgrad.nn.functional.arguments import common_dtype, floating_dtype
+from nbgrad.nn.functional.distances import pairwise_distance
+from nbgrad.ops.conversion import cast, inexact_dtype, widened
 from nbgrad.ops.softmax import log_softmax
 from nbgrad.primitives.activations import log_sigmoid
 from nbgrad.primitives.arithmetic import log
@@ -52,14 +52,6 @@ def _reduced(losses: Tensor, reduction: str, weights: Tensor | None = None) -> T
     return losses.mean() if weights is None else losses.sum() / weights.sum()
 
 
-def _floating(name: str, *tensors: Tensor) -> dtypes.dtype:
-    """The dtype that they promote to, which has to be a floating point one."""
-    dtype = functools.reduce(promote_types, [each.dtype for each in tensors])
-    if not dtype.is_floating_point:
-        raise NotImplementedError(f"{name}() needs floating point tensors, but got {dtype}")
-    return dtype
-
-
 def _check_regression(name: str, input: Tensor, target: Tensor, weight: Tensor | None) -> None:
     check_tensor(input, name)
     check_tensor(target, name, "target")
@@ -91,7 +83,7 @@ def _weighted(
 
 @fused("MseLoss")
 def _mse_loss(input: Tensor, target: Tensor, weight: Tensor | None, *, reduction: str) -> Tensor:
-    dtype = _floating("mse_loss", input, target)
+    dtype = floating_dtype("mse_loss", input, target)
     return _weighted((widened(input) - widened(target)) ** 2, dtype, weight, reduction, shares=True)
 
 
@@ -138,7 +130,7 @@ def _huber(gap: Any, delta: Any) -> Any:
 def _huber_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, delta: Any, *, reduction: str
 ) -> Tensor:
-    dtype = _floating("huber_loss", input, target)
+    dtype = floating_dtype("huber_loss", input, target)
     losses = _huber(widened(input) - widened(target), delta)
     return _weighted(losses, dtype, weight, reduction, shares=False)
 
@@ -160,7 +152,7 @@ def huber_loss(
 
 @fused("SmoothL1Loss")
 def _smooth_l1_loss(input: Tensor, target: Tensor, beta: Any, *, reduction: str) -> Tensor:
-    dtype = _floating("smooth_l1_loss", input, target)
+    dtype = floating_dtype("smooth_l1_loss", input, target)
     return cast(_reduced(_huber(widened(input) - widened(target), beta), reduction) / beta, dtype)
 
 
@@ -224,7 +216,7 @@ def _binary_surprise(x: Any, target: Any) -> Any:
 @fused("BinaryCrossEntropy")
 def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Any, *, reduction: str) -> Tensor:
     _check_binary("binary_cross_entropy", input, target, weight=weight)
-    if target.dtype is not _floating("binary_cross_entropy", input):
+    if target.dtype is not floating_dtype("binary_cross_entropy", input):
         raise RuntimeError(f"Found dtype {target.dtype} for the target but expected {input.dtype}")
     losses = _binary_surprise(widened(input), widened(target))
     return cast(_reduced(losses if weight is None else losses * weight, reduction), input.dtype)
@@ -261,7 +253,7 @@ def _binary_cross_entropy_with_logits(
 ) -> Tensor:
     name = "binary_cross_entropy_with_logits"
     _check_binary(name, input, target, weight=weight, pos_weight=pos_weight)
-    dtype, boost = _floating(name, target), 1.0 if pos_weight is None else pos_weight
+    dtype, boost = floating_dtype(name, target), 1.0 if pos_weight is None else pos_weight
     losses = _logit_surprise(widened(input), widened(target), boost)
     return cast(_reduced(losses if weight is None else losses * weight, reduction), dtype)
 
@@ -287,7 +279,7 @@ def binary_cross_entropy_with_logits(
 def _kl_div(input: Tensor, target: Tensor, *, reduction: str, log_target: bool) -> Tensor:
     check_tensor(input, "kl_div")
     check_tensor(target, "kl_div", "target")
-    dtype = promote_types(_floating("kl_div", input), _floating("kl_div", target))
+    dtype = promote_types(floating_dtype("kl_div", input), floating_dtype("kl_div", target))
     wide = widened(target)
     mass, logs = (wide.exp(), wide) if log_target else (wide, where(wide == 0, 1.0, wide).log())
     losses = mass * (logs - widened(input))
@@ -331,7 +323,7 @@ def _margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: Any, *, reduction: str
 ) -> Tensor:
     _check_ranks("margin_ranking_loss", input1=input1, input2=input2, target=target)
-    dtype = inexact_dtype(input1, input2, target)
+    dtype = inexact_dtype(common_dtype(input1, input2, target))
     lead = cast(target * (widened(input1) - widened(input2)), dtype.computed_as)
     return cast(_reduced((margin - lead).clamp_min(0), reduction), dtype)
 
@@ -363,7 +355,7 @@ def _triplet_margin_loss(
     reduction: str,
 ) -> Tensor:
     _check_ranks("triplet_margin_loss", anchor=anchor, positive=positive, negative=negative)
-    dtype = inexact_dtype(anchor, positive, negative).to_real()
+    dtype = inexact_dtype(common_dtype(anchor, positive, negative)).to_real()
     anchor, positive, negative = map(widened, (anchor, positive, negative))
     near, far = (pairwise_distance(anchor, each, p, eps) for each in (positive, negative))
     if swap:
@@ -407,8 +399,7 @@ def _class_dim(name: str, input: Tensor, target: Tensor, weight: Tensor | None) 
     check_tensor(target, name, "target")
     if not input.ndim:
         raise ValueError(f"{name}(): Expected 1 or more dimensions, but the input has none")
-    if not input.dtype.is_floating_point:
-        raise NotImplementedError(f"{name}() needs a floating point input, but got {input.dtype}")
+    floating_dtype(name, input)
     dim = min(input.ndim - 1, 1)
     if weight is not None:
         check_tensor(weight, name, "weight")

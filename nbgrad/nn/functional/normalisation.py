@@ -11,6 +11,7 @@ from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.modes import mode
 from nbgrad.graph.out import deliver
+from nbgrad.nn.functional.arguments import floating_dtype
 from nbgrad.ops.conversion import cast, widened
 
 
@@ -20,8 +21,7 @@ def _check(name: str, x: Tensor, **per_channel: Any) -> None:
         raise RuntimeError(
             f"{name}(): Expected at least 2 dimensions for input tensor but received {x.ndim}"
         )
-    if not x.dtype.is_floating_point:
-        raise NotImplementedError(f"{name}() needs a floating point input, but got {x.dtype}")
+    floating_dtype(name, x)
     for argument, each in per_channel.items():
         if each is not None:
             check_tensor(each, name, argument)
@@ -165,26 +165,62 @@ def group_norm(
     return _group_norm(input, weight, bias, float(eps), groups=as_int(num_groups, "num_groups"))
 
 
+def _last_dims(
+    name: str, x: Tensor, shape: tuple[int, ...], too_few: type[Exception], **per_element: Any
+) -> tuple[int, ...]:
+    """Those that have the given shape. PyTorch's error for ``too_few`` depends on the layer."""
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise (too_few if len(shape) > x.ndim else RuntimeError)(
+            f"Given normalized_shape={list(shape)}, expected input with shape [*, "
+            f"{str(list(shape))[1:]}, but got input of size {list(x.shape)}"
+        )
+    for argument, each in per_element.items():
+        if each is not None:
+            check_tensor(each, name, argument)
+            if each.shape != shape:
+                raise RuntimeError(
+                    f"Expected {argument} to be of same shape as normalized_shape, {list(shape)}, "
+                    f"but it is of shape {list(each.shape)}"
+                )
+    return tuple(range(-len(shape), 0))
+
+
+@fused("NativeLayerNorm")
+def _layer_norm(x: Tensor, weight: Any, bias: Any, eps: Any, *, shape: tuple[int, ...]) -> Tensor:
+    check_tensor(x, "layer_norm")
+    dtype = floating_dtype("layer_norm", x)
+    dims = _last_dims("layer_norm", x, shape, RuntimeError, weight=weight, bias=bias)
+    for name, each in (("weight", weight), ("bias", bias)):
+        if each is not None and each.dtype not in (dtype, dtype.computed_as):
+            raise RuntimeError(f"Expected {name} to be of dtype {dtype}, but it is {each.dtype}")
+    wide = widened(x.contiguous())
+    centred = wide - wide.mean(dims, True)
+    result = centred * ((centred * centred).mean(dims, True) + eps).rsqrt()
+    result = result if weight is None else result * weight
+    return cast(result if bias is None else result + bias, dtype)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Give the last dimensions a mean of 0 and a variance of 1, then scale and shift them."""
+    shape = as_ints(normalized_shape, "normalized_shape")
+    return _layer_norm(input, weight, bias, float(eps), shape=shape)
+
+
 @fused("RmsNorm")
 def _rms_norm(x: Tensor, weight: Any, eps: Any, *, shape: tuple[int, ...]) -> Tensor:
     check_tensor(x, "rms_norm")
     if x.dtype.kind < FLOATING:
         raise NotImplementedError(f"rms_norm() needs a floating point input, but got {x.dtype}")
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise (ValueError if len(shape) > x.ndim else RuntimeError)(
-            f"Given normalized_shape={list(shape)}, expected it not to be empty and the input to "
-            f"end with it, but got input of size {list(x.shape)}"
-        )
-    if weight is not None:
-        check_tensor(weight, "rms_norm", "weight")
-        if weight.shape != shape:
-            raise RuntimeError(
-                f"Expected weight to be of same shape as normalized_shape, {list(shape)}, but it "
-                f"is of shape {list(weight.shape)}"
-            )
+    dims = _last_dims("rms_norm", x, shape, ValueError, weight=weight)
     wide = widened(x)
     eps = finfo(wide.dtype).eps if eps is None else eps
-    result = wide * ((wide * wide).mean(tuple(range(-len(shape), 0)), True) + eps).rsqrt()
+    result = wide * ((wide * wide).mean(dims, True) + eps).rsqrt()
     return cast(result if weight is None else result * weight, x.dtype)
 
 
