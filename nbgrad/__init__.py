@@ -8,7 +8,20 @@ Use it as ``import nbgrad as torch``.
 from math import e, inf, nan, pi
 from types import SimpleNamespace as _Namespace
 
-from nbgrad import autograd, backends, cuda, fft, func, linalg, nn, optim, special, testing, utils
+from nbgrad import (
+    accelerator,
+    autograd,
+    backends,
+    cuda,
+    fft,
+    func,
+    linalg,
+    nn,
+    optim,
+    special,
+    testing,
+    utils,
+)
 from nbgrad._tensor import Tensor
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
@@ -67,6 +80,28 @@ from nbgrad.linalg.products import cross_along_first as cross
 from nbgrad.linalg.products import matrix_power
 from nbgrad.linalg.solving import cholesky_inverse, cholesky_solve, det, logdet, slogdet
 from nbgrad.linalg.solving import inv as inverse
+from nbgrad.nn.functional import (
+    adaptive_avg_pool1d,
+    avg_pool1d,
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    cosine_similarity,
+    group_norm,
+    layer_norm,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+    pairwise_distance,
+    pixel_shuffle,
+    pixel_unshuffle,
+    prelu,
+    rms_norm,
+    selu,
+)
 from nbgrad.ops.arranging import (
     atleast_1d,
     atleast_2d,

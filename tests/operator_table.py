@@ -964,6 +964,10 @@ TESTED_ELSEWHERE = {
     "test_linalg.py": """
         cholesky_inverse cholesky_solve cross det inverse logdet matrix_exp matrix_power pinverse
         slogdet""",
+    "test_tutorials.py": """
+        adaptive_avg_pool1d avg_pool1d conv1d conv2d conv3d conv_transpose1d conv_transpose2d
+        conv_transpose3d cosine_similarity group_norm layer_norm max_pool1d max_pool2d max_pool3d
+        pairwise_distance pixel_shuffle pixel_unshuffle prelu rms_norm selu""",
     "test_vmap.py": "vmap",
     "test_subclasses.py": "as_subclass",
     "test_sparse.py": """

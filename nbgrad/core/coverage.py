@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from nbgrad.core.absent import TENSOR_ATTRIBUTES
 
 _NAMESPACES = """
+    accelerator backends.cudnn backends.mps nn.utils.rnn
     autograd autograd.forward_ad autograd.functional cuda fft func linalg nn nn.functional nn.init
     nn.utils optim optim.lr_scheduler sparse special testing utils utils.checkpoint utils.data"""
 _TABLE = "The manual's coverage table, docs/coverage.md, lists what nbgrad has"
@@ -15,7 +16,7 @@ _TABLE = "The manual's coverage table, docs/coverage.md, lists what nbgrad has"
 
 def namespaces() -> list[ModuleType]:
     """The public modules."""
-    names = ["nbgrad", *(f"nbgrad.{name}" for name in _NAMESPACES.split())]
+    names = ["nbgrad", *(f"nbgrad.{name}" for name in sorted(_NAMESPACES.split()))]
     return [sys.modules[name] for name in names if name in sys.modules]
 
 

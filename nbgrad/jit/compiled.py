@@ -129,3 +129,6 @@ def compile(
     if disable:
         return model
     return (CompiledModule if isinstance(model, Module) else _compiled)(model, fullgraph)
+
+
+Module._compiler = compile

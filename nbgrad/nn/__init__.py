@@ -21,7 +21,9 @@ from nbgrad.nn.activations import (
     Sigmoid,
     SiLU,
     Softmax,
+    Softmin,
     Softplus,
+    Softsign,
     Tanh,
 )
 from nbgrad.nn.attention import MultiheadAttention
@@ -37,7 +39,9 @@ from nbgrad.nn.convolution import (
 )
 from nbgrad.nn.layers import (
     Dropout,
+    Dropout1d,
     Dropout2d,
+    Dropout3d,
     Embedding,
     Flatten,
     Identity,
@@ -49,6 +53,7 @@ from nbgrad.nn.losses import (
     BCEWithLogitsLoss,
     CosineSimilarity,
     CrossEntropyLoss,
+    GaussianNLLLoss,
     HuberLoss,
     KLDivLoss,
     L1Loss,

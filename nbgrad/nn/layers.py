@@ -113,6 +113,20 @@ class Dropout2d(_Dropout):
         return F.dropout2d(input, self.p, self.training, self.inplace)
 
 
+class Dropout1d(_Dropout):
+    """`functional.dropout1d`, while the module is training."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(_Dropout):
+    """`functional.dropout3d`, while the module is training."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout3d(input, self.p, self.training, self.inplace)
+
+
 class Embedding(Module):
     """A table of vectors, looked up by `functional.embedding`."""
 

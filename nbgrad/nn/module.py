@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import no_grad
@@ -53,6 +53,7 @@ class Module:
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
     _hooks: ModuleHooks | None = None
+    _compiler: ClassVar[Callable[..., Any]]  # `nbgrad.compile`, which is defined above this layer
 
     def __init__(self) -> None:
         vars(self).update({table: {} for table in _ROLES})
@@ -70,6 +71,14 @@ class Module:
         if self._hooks is None:
             return self.forward(*args, **kwargs)
         return self._hooks.run(self, args, kwargs)
+
+    def compile(self, **options: Any) -> None:
+        """Compile `forward` in place, with `nbgrad.compile`'s options. No state dict key changes.
+
+        This module's own hooks run around the compiled call. A pickle leaves the compilation out.
+        """
+        plain = vars(self).get("_plain_forward", self.forward)
+        vars(self).update(forward=Module._compiler(plain, **options), _plain_forward=plain)
 
     # Registration
 
@@ -275,8 +284,8 @@ class Module:
     def children(self) -> Iterator[Module]:
         return (child for _, child in self.named_children())
 
-    def modules(self) -> Iterator[Module]:
-        return (module for _, module in self.named_modules())
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))

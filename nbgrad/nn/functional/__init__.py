@@ -6,6 +6,7 @@ from nbgrad.nn.functional.activations import (
     elu,
     gelu,
     glu,
+    gumbel_softmax,
     hardsigmoid,
     hardswish,
     hardtanh,
@@ -16,11 +17,14 @@ from nbgrad.nn.functional.activations import (
     prelu,
     relu,
     relu6,
+    relu_,
     selu,
     sigmoid,
     silu,
     softmax,
+    softmin,
     softplus,
+    softsign,
     tanh,
 )
 from nbgrad.nn.functional.attention import scaled_dot_product_attention
@@ -34,11 +38,20 @@ from nbgrad.nn.functional.convolution import (
     unfold,
 )
 from nbgrad.nn.functional.distances import cosine_similarity, pairwise_distance
-from nbgrad.nn.functional.layers import dropout, dropout2d, embedding, linear, one_hot
+from nbgrad.nn.functional.layers import (
+    dropout,
+    dropout1d,
+    dropout2d,
+    dropout3d,
+    embedding,
+    linear,
+    one_hot,
+)
 from nbgrad.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
+    gaussian_nll_loss,
     huber_loss,
     kl_div,
     l1_loss,

@@ -4,13 +4,14 @@ import warnings
 from typing import Any
 
 from nbgrad._tensor import Tensor
-from nbgrad.core.dtypes import INTEGER
+from nbgrad.core.dtypes import INTEGER, finfo
 from nbgrad.core.layout import as_int
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.nn.functional.arguments import floating_dtype
 from nbgrad.ops import softmax as plain
 from nbgrad.ops.conversion import cast, widened
+from nbgrad.ops.creation import empty_like, zeros_like
 from nbgrad.primitives import activations, piecewise, transcendental
 from nbgrad.primitives.define import Operator
 
@@ -29,6 +30,10 @@ def _run(operator: Operator, inplace: bool, input: Tensor, *settings: float) -> 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """``max(x, 0)``."""
     return _run(piecewise.relu, inplace, input)
+
+
+def relu_(input: Tensor) -> Tensor:
+    return relu(input, inplace=True)
 
 
 def hardtanh(
@@ -145,6 +150,17 @@ def tanh(input: Tensor) -> Tensor:
     return transcendental.tanh(input)
 
 
+@fused("Div")
+def _softsign(x: Tensor) -> Tensor:
+    check_tensor(x, "softsign")
+    return x / (1 + abs(x))
+
+
+def softsign(input: Tensor) -> Tensor:
+    """``x / (1 + |x|)``."""
+    return _softsign(input)
+
+
 def _softmax_dim(name: str, input: Tensor, dim: int | None, stacklevel: int) -> int:
     if dim is None:
         check_tensor(input, name)
@@ -169,3 +185,25 @@ def log_softmax(
     """The logarithm of `softmax`, which stays finite where that underflows."""
     dim = _softmax_dim("log_softmax", input, dim, _stacklevel)
     return plain.log_softmax(input, dim, dtype)
+
+
+def softmin(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None
+) -> Tensor:
+    """`softmax` of ``-x``."""
+    return plain.softmax(-input, _softmax_dim("softmin", input, dim, _stacklevel), dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, *, dim: int = -1) -> Tensor:
+    """A differentiable draw of a class along ``dim``, which nears one-hot as ``tau`` nears 0.
+
+    With ``hard`` it is one-hot, and still has the soft draw's derivatives.
+    """
+    check_tensor(logits, "gumbel_softmax", "logits")
+    dtype, wide = floating_dtype("gumbel_softmax", logits), widened(logits)
+    waits = empty_like(wide).exponential_().clamp_min(finfo(wide.dtype).tiny)
+    soft = plain.softmax((wide - waits.log()) / tau, dim)
+    if hard:
+        chosen = zeros_like(soft).scatter(dim, soft.argmax(dim, True), 1.0)
+        return cast(chosen + (soft - soft.detach()), dtype)
+    return cast(soft, dtype)

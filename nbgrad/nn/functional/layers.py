@@ -89,8 +89,40 @@ def dropout2d(
         return input
     if spec.ndim < 2:
         raise RuntimeError(f"dropout2d() needs at least 2 dimensions, but got {list(spec.shape)}")
-    channels = spec.shape[:2] + (1,) * (spec.ndim - 2)
-    return _drop(input, spec_of(channels, None, bool_, spec.device), p, inplace)
+    return _drop(input, _channels(spec, 2), p, inplace)
+
+
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels, for an input of shape ``([N,] C, L)``."""
+    return _drop_channels(1, input, p, training, inplace)
+
+
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels, for an input of shape ``([N,] C, D, H, W)``."""
+    return _drop_channels(3, input, p, training, inplace)
+
+
+def _channels(spec: Spec, leading: int) -> Spec:
+    """One choice for each place in so many leading dimensions."""
+    shape = spec.shape[:leading] + (1,) * (spec.ndim - leading)
+    return spec_of(shape, None, bool_, spec.device)
+
+
+def _drop_channels(rank: int, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    check_tensor(input, f"dropout{rank}d")
+    check_dropout(p)
+    if input.ndim - rank not in (1, 2):
+        raise RuntimeError(
+            f"dropout{rank}d: Expected {rank + 1}D or {rank + 2}D input, but got shape "
+            f"{list(input.shape)}"
+        )
+    if not training or p == 0:
+        return input
+    return _drop(input, _channels(input._spec, input.ndim - rank), p, inplace)
 
 
 @pointwise(

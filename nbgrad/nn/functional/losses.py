@@ -342,6 +342,54 @@ def margin_ranking_loss(
     return _margin_ranking_loss(input1, input2, target, float(margin), reduction=reduction)
 
 
+@pointwise(
+    derivative=[lambda g: g],
+    factors=["eps"],
+    integer_error=lambda: ValueError("var has negative entry/entries"),
+)
+def _floored_variance(var: Any, eps: Any) -> Any:
+    """The floor passes the gradient, so that a variance below it can still grow."""
+    return require(~(var < 0), clamp_min(var, eps))
+
+
+@fused("GaussianNllLoss")
+def _gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor, eps: Any, *, full: bool, reduction: str
+) -> Tensor:
+    name = "gaussian_nll_loss"
+    check_tensor(target, name, "target")
+    dtype = floating_dtype(name, input, target, var)
+    if var.shape == input.shape[:-1]:
+        var = var.unsqueeze(-1)
+    if var.ndim != input.ndim or not broadcasts_to(var.shape, input.shape):
+        raise ValueError(
+            f"var is of incorrect size: {list(var.shape)} for an input of {list(input.shape)}"
+        )
+    spread = _floored_variance(cast(var, dtype.computed_as), eps)
+    losses = spread.log() + (widened(input) - widened(target)) ** 2 / spread
+    return cast(_reduced(0.5 * (losses + math.log(math.tau) if full else losses), reduction), dtype)
+
+
+def gaussian_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    var: Tensor | float,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """Minus the log-density of ``target`` under a normal distribution with the mean ``input``.
+
+    ``var`` counts as at least ``eps``, and may lack the last dimension. Unless ``full``, the
+    constant term is left out.
+    """
+    check_tensor(input, "gaussian_nll_loss")
+    reduction = chosen_reduction(None, None, reduction)
+    if not isinstance(var, Tensor):
+        var = input.new_full((1,) * input.ndim, var)
+    return _gaussian_nll_loss(input, target, var, float(eps), full=bool(full), reduction=reduction)
+
+
 @fused("TripletMarginLoss")
 def _triplet_margin_loss(
     anchor: Tensor,
