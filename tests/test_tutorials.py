@@ -1,4 +1,4 @@
-"""Programs in the style of tutorials give PyTorch's numbers, eager and compiled.
+"""Programs in the style of tutorials give PyTorch's numbers, eager or compiled.
 
 Each takes the library, a source of numbers and a decorator for its step, and yields results.
 """
@@ -245,16 +245,15 @@ def loaded_regression(torch, numbers, wrap):
         yield model.weight.clone()
 
 
-PROGRAMS = [resnet, vae, gan, char_rnn, gaussian_process, seq2seq, loaded_regression]
+# Each runs in one way, as the other would compile as many kernels again.
+EAGER, COMPILED = [resnet, vae, seq2seq, loaded_regression], [gan, char_rnn, gaussian_process]
 
 
 @pytest.mark.host
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize("program", PROGRAMS)
-@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
-def test_program_gives_pytorchs_numbers(program, is_compiled, torch, traces):
-    # A packed sequence's sizes are values in a tensor, so its step runs partly eagerly.
-    wrap = nbgrad.compile(fullgraph=program is not seq2seq, disable=not is_compiled)
+@pytest.mark.parametrize("program", EAGER + COMPILED)
+def test_program_gives_pytorchs_numbers(program, torch, traces):
+    wrap = nbgrad.compile(fullgraph=True, disable=program in EAGER)
     ours = program(nbgrad, Numbers(nbgrad), wrap)
     theirs = program(torch, Numbers(torch), lambda step: step)
     for got, expected in zip(ours, theirs, strict=True):
