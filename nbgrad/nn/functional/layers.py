@@ -1,18 +1,15 @@
 """Layers as functions of their weights."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 from nbgrad._tensor import Tensor
 from nbgrad.autograd import Function
 from nbgrad.core.dtypes import COMPLEX, FLOATING, bool_, int32, int64
-from nbgrad.core.layout import as_int, as_ints, broadcasts_to
+from nbgrad.core.layout import as_int, broadcasts_to
 from nbgrad.core.spec import Spec, spec_of
-from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.kernels.expr import require
-from nbgrad.ops.conversion import cast, widened
 from nbgrad.ops.creation import arange
 from nbgrad.ops.products import matmul
 from nbgrad.ops.random import coin_flips
@@ -39,43 +36,6 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             f"output ({want.dtype}, {list(want.shape)}) and broadcast to its shape"
         )
     return product + bias
-
-
-@fused("NativeLayerNorm")
-def _layer_norm(x: Tensor, weight: Any, bias: Any, eps: Any, *, shape: tuple[int, ...]) -> Tensor:
-    check_tensor(x, "layer_norm")
-    if not x.dtype.is_floating_point:
-        raise NotImplementedError(f"layer_norm() needs a floating point input, but got {x.dtype}")
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise RuntimeError(
-            f"Given normalized_shape={list(shape)}, expected input with shape [*, "
-            f"{str(list(shape))[1:]}, but got input of size {list(x.shape)}"
-        )
-    for name, each in (("weight", weight), ("bias", bias)):
-        if each is not None:
-            check_tensor(each, "layer_norm", name)
-            if each.shape != shape or each.dtype not in (x.dtype, x.dtype.computed_as):
-                raise RuntimeError(
-                    f"Expected {name} to be of same shape as normalized_shape, {list(shape)}, and "
-                    f"of dtype {x.dtype}, but it is {each.dtype} of shape {list(each.shape)}"
-                )
-    dims, wide = tuple(range(-len(shape), 0)), widened(x.contiguous())
-    centred = wide - wide.mean(dims, True)
-    result = centred * ((centred * centred).mean(dims, True) + eps).rsqrt()
-    result = result if weight is None else result * weight
-    return cast(result if bias is None else result + bias, x.dtype)
-
-
-def layer_norm(
-    input: Tensor,
-    normalized_shape: Sequence[int],
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Give the last dimensions a mean of 0 and a variance of 1, then scale and shift them."""
-    shape = as_ints(normalized_shape, "normalized_shape")
-    return _layer_norm(input, weight, bias, float(eps), shape=shape)
 
 
 @pointwise(
@@ -129,8 +89,40 @@ def dropout2d(
         return input
     if spec.ndim < 2:
         raise RuntimeError(f"dropout2d() needs at least 2 dimensions, but got {list(spec.shape)}")
-    channels = spec.shape[:2] + (1,) * (spec.ndim - 2)
-    return _drop(input, spec_of(channels, None, bool_, spec.device), p, inplace)
+    return _drop(input, _channels(spec, 2), p, inplace)
+
+
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels, for an input of shape ``([N,] C, L)``."""
+    return _drop_channels(1, input, p, training, inplace)
+
+
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """`dropout` of whole channels, for an input of shape ``([N,] C, D, H, W)``."""
+    return _drop_channels(3, input, p, training, inplace)
+
+
+def _channels(spec: Spec, leading: int) -> Spec:
+    """One choice for each place in so many leading dimensions."""
+    shape = spec.shape[:leading] + (1,) * (spec.ndim - leading)
+    return spec_of(shape, None, bool_, spec.device)
+
+
+def _drop_channels(rank: int, input: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    check_tensor(input, f"dropout{rank}d")
+    check_dropout(p)
+    if input.ndim - rank not in (1, 2):
+        raise RuntimeError(
+            f"dropout{rank}d: Expected {rank + 1}D or {rank + 2}D input, but got shape "
+            f"{list(input.shape)}"
+        )
+    if not training or p == 0:
+        return input
+    return _drop(input, _channels(input._spec, input.ndim - rank), p, inplace)
 
 
 @pointwise(
