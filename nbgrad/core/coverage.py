@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 from nbgrad.core.absent import TENSOR_ATTRIBUTES
 
 _NAMESPACES = """
-    autograd autograd.forward_ad autograd.functional cuda fft func linalg nn nn.functional nn.init
-    nn.utils optim optim.lr_scheduler sparse special testing utils utils.checkpoint utils.data"""
+    autograd autograd.forward_ad autograd.functional cuda distributed fft func linalg nn
+    nn.functional nn.init nn.parallel nn.utils optim optim.lr_scheduler sparse special testing utils
+    utils.checkpoint utils.data"""
 _TABLE = "The manual's coverage table, docs/coverage.md, lists what nbgrad has"
 
 

@@ -100,7 +100,9 @@ def _can_join(a: Group, b: Group) -> bool:
 class _Grouper:
     def __init__(self, units: Sequence[Unit]) -> None:
         self.checked = set(ancestors([unit.node for unit in units if unit.node.is_check]))
-        self.has_updates = any(unit.node.base is not None for unit in units)
+        self.has_updates = any(
+            unit.node.base is not None or unit.node.kind is Kind.EXCHANGE for unit in units
+        )
         self.makers: dict[Node, Group] = {}
         self.readers: dict[Node, list[tuple[Node, Operand]]] = defaultdict(list)
 
@@ -109,6 +111,8 @@ class _Grouper:
         earlier = [source for source, _ in unit.loads]
         if node.base is not None:
             earlier += [node.base, *(reader for reader, _ in self.readers[node.base])]
+        if node.follows is not None:
+            earlier.append(node.follows)
         group.before = {self.makers[each] for each in earlier if each in self.makers}
         for other in group.before:
             other.after.add(group)

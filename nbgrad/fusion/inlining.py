@@ -164,7 +164,7 @@ class Inliner:
 
 def _takes_inlined(reader: Node, slot: int, source: Node) -> bool:
     return (
-        reader.kind not in (Kind.PRODUCT, Kind.CALL, Kind.JOB)
+        reader.kind not in (Kind.PRODUCT, Kind.CALL, Kind.EXCHANGE, Kind.JOB)
         and slot not in reader.loop.body.displaced
         and reader.device is source.device
     )

@@ -74,7 +74,7 @@ def kernel_of(group: Group, kept: Collection[Node]) -> Kernel:
     node, units = group.first.node, group.units
     nodes = {use.node for unit in units for use in (unit.root, *unit.uses.values())}
     names = [each.name for each in sorted(nodes, key=lambda each: each.order)]
-    if node.kind in (Kind.PRODUCT, Kind.CALL):
+    if node.kind in (Kind.PRODUCT, Kind.CALL, Kind.EXCHANGE):
         places = [node if slot == node.target else at for slot, at in enumerate(node.sources)]
         return Kernel(node.loop, places, [node], names)
     builder = _Builder({unit.node: unit.root for unit in units})

@@ -29,6 +29,7 @@ class Kind(enum.Enum):
     OTHER = "a scan or a scatter, which shares its kernel with nothing"
     PRODUCT = "a loop that can run as matrices; `data` has their shape, slots and strides"
     CALL = "a Python function of one tensor; `data` has it and the two specs"
+    EXCHANGE = "a call that other processes take part in; `data` is an `Exchange`"
     JOB = "a user's routine over a batch, which has no memory; `data` is the job"
     PART = "one of the results of its only source, a job; `data` is its slot there"
 
@@ -46,6 +47,7 @@ class Node:
         "base",
         "data",
         "device",
+        "follows",
         "holders",
         "kind",
         "loop",
@@ -66,6 +68,7 @@ class Node:
         self.target = self.holders = 0  # holders are the buffers that have had it as their value
         self.base: Node | None = None
         self.successor: Node | None = None
+        self.follows: Node | None = None  # for an exchange: the one before it
         self.origin: Any = None  # for an argument: from a Script to an expression that gives it
 
     @property
@@ -90,7 +93,7 @@ class Node:
                 yield slot, source, self.loop.operands[slot]
 
     def needs(self) -> list[Node]:
-        return [node for node in (*self.sources, self.base) if node is not None]
+        return [node for node in (*self.sources, self.base, self.follows) if node is not None]
 
     def product(self, operands: Sequence[Operand]) -> Product:
         """With the places of ``operands``, which are its loop's."""

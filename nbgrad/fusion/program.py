@@ -79,10 +79,14 @@ class Program:
 
     @property
     def can_be_retried(self) -> bool:
-        """Whether a check that fails leaves the inputs as they were."""
+        """Whether a check that fails leaves the inputs as they were, and has exchanged nothing."""
         checks = [i for i, each in enumerate(self.kernels) if each.made[0].is_check]
         earlier = self.kernels[: max(checks, default=0)]
-        return all(self.homes[node].kind is not Kind.INPUT for k in earlier for node in k.made)
+        return not any(
+            self.homes[node].kind is Kind.INPUT or node.kind is Kind.EXCHANGE
+            for kernel in earlier
+            for node in kernel.made
+        )
 
     @property
     def scratch_bytes(self) -> int:
@@ -179,6 +183,8 @@ class Program:
         operands = [operand._replace(argument=i) for i, operand in enumerate(kernel.loop.operands)]
         if node.kind is Kind.CALL:
             return [_calling(node, [place_of(each, places) for each in operands])]
+        if node.kind is Kind.EXCHANGE:
+            return [sequence.python_step(node.data, [place_of(each, places) for each in operands])]
         backend = native_backend(node.device)
         stages: list[Stage] = []
         if node.kind is Kind.JOB:

@@ -13,6 +13,7 @@ from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.spec import CONJ, GRAD, NEG, READONLY, Spec, spec_of
 from nbgrad.fusion.assembly import fixed, without
+from nbgrad.fusion.exchanges import Exchange
 from nbgrad.fusion.nodes import Kind, Node, can_overwrite
 from nbgrad.fusion.program import native_backend
 from nbgrad.fusion.script import Script
@@ -59,6 +60,7 @@ class Recorder:
             int, tuple[Buffer, Input]
         ] = {}  # by the storage's, with its first user
         self.checks: dict[Node, None] = {}
+        self.exchanges: list[Node] = []
         self.draws: list[Callable[[Script], object]] = []
         self.tensors: dict[int, weakref.ref[Tensor]] = {}  # made or given a Buffer meanwhile
         self._numbers: dict[int, Node] = {}
@@ -142,12 +144,27 @@ class Recorder:
             return self.constant(
                 self.directly(function, make(spec, buffer.value.data._storage, source._offset))
             )
+        node.name, node.data = name, (function, spec, result)
+        return self._result_of_call(node, buffer, source, result)
+
+    def exchange(self, name: str, function: Any, source: Tensor, result: Spec) -> Tensor | None:
+        """As `capture.exchange` describes. None if the trace has had to end."""
+        buffer = self._buffer_of(source, HOST)
+        if buffer is None:
+            return None
+        node = Node(Kind.EXCHANGE, HOST, result.span * result.dtype.itemsize)
+        node.name, node.data = name, Exchange(function, source._spec, result)
+        node.follows = self.exchanges[-1] if self.exchanges else None
+        self.exchanges.append(node)
+        return self._result_of_call(node, buffer, source, result)
+
+    def _result_of_call(self, node: Node, buffer: Buffer, source: Tensor, result: Spec) -> Tensor:
+        spec = source._spec
         operands = [
             Operand(TENSOR, 0, spec.dtype, (), source._offset, max(spec.span - 1, 0)),
             Operand(TENSOR, RESULT, result.dtype, (), 0, result.span - 1),
         ]
         node.loop, node.sources, node.target = Loop(_NO_BODY, (), operands), [buffer.value, None], 1
-        node.name, node.data = name, (function, spec, result)
         self.values.note_read(buffer.value)
         return make(result, Buffer(node, result.dtype))
 
@@ -301,7 +318,7 @@ class Recorder:
 
     def effects(self) -> list[Node]:
         updates = (buffer.value for buffer, _ in self.externals.values())
-        return [*self.checks, *(node for node in updates if node.base is not None)]
+        return [*self.checks, *self.exchanges, *(node for node in updates if node.base is not None)]
 
 
 def snapshot(tensor: Any) -> Array:

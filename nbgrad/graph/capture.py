@@ -12,8 +12,8 @@ from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Launch, Product
 from nbgrad.backends.launch import switch
 from nbgrad.backends.sequence import bind_job
-from nbgrad.core.spec import Spec
-from nbgrad.graph.base import make, note_new_tensors
+from nbgrad.core.spec import Spec, spec_of
+from nbgrad.graph.base import allocate, make, note_new_tensors
 from nbgrad.graph.modes import mode
 from nbgrad.kernels.loop import Loop
 from nbgrad.kernels.routines.jobs import Job
@@ -98,6 +98,22 @@ def opaque(name: str, function: Callable[[Any], Any], result: Spec) -> Launch:
         return recorder.call(name, function, source, result)
 
     return run
+
+
+def exchange(name: str, function: Callable[[Any, Any], None], source: Any, length: int) -> Any:
+    """A vector that ``function(sent, received)`` fills in concert with other processes.
+
+    ``source`` is a dense vector on the host, and the function gets NumPy arrays of its dtype.
+    Unlike what `opaque` records, this runs just once and in its turn, even if nothing reads it:
+    the other processes may be tracing, replaying or running eagerly.
+    """
+    spec = source._spec
+    result = spec_of((length,), None, spec.dtype, spec.device)
+    received = mode.recorder and mode.recorder.exchange(name, function, source, result)
+    if received is None:
+        received, fetch = allocate(result), backend_of(spec.device).fetch
+        function(fetch(source._storage, source._offset, spec.numel, spec.dtype), received._storage)
+    return received
 
 
 def set_recorder(recorder: Any) -> None:

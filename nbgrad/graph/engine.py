@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _ASIDE = TRACKING | BATCHED  # flags that have no bearing on whether a buffer can be written
 _sequence = operator.attrgetter("sequence")
+_sequence_of_finisher = operator.attrgetter("_sequence")
 
 
 def _reachable(roots: Collection[Node], oldest: int) -> tuple[list[Node], set[Node]]:
@@ -77,6 +78,7 @@ class BackwardPass:
         self.exposed: set[int] = set()  # the ids of storages that users' code has seen
         self.recorder = mode.recorder
         self.users_code_until: float = math.inf  # the oldest node that runs any
+        self.finishers: dict[Any, None] = {}  # those of the leaves whose `.grad` it added to
 
     def run(self, roots: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
         before = mode.grad_enabled, mode.intercepting
@@ -101,6 +103,9 @@ class BackwardPass:
                 users = [n.sequence for n in order if n.hooks is not None or n.is_custom]
                 self.users_code_until = min(users, default=math.inf)
             self._sweep(order, ends)
+            if self.finishers:  # by age, as the order of arrival may differ between processes
+                for finisher in sorted(self.finishers, key=_sequence_of_finisher):
+                    finisher._finish_backward()
         finally:
             mode.grad_enabled, mode.intercepting = before
 
@@ -277,6 +282,8 @@ class BackwardPass:
                 leaf._grad = leaf._grad + g
             else:
                 leaf._grad.add_(g)
+        if node.finisher is not None and (finisher := node.finisher()) is not None:
+            self.finishers[finisher] = None
         if node.hooks is not None:
             for hook in node.hooks.after_accumulation.current():
                 hook(leaf)

@@ -169,13 +169,15 @@ def _class_named(name: str) -> type[Node]:
 class AccumulateGrad(Node):
     """The node of a leaf. The reference is weak because the leaf holds its node."""
 
-    __slots__ = ("is_stand_in", "lock", "owner")
+    __slots__ = ("finisher", "is_stand_in", "lock", "owner")
 
     def __init__(self, leaf: Tensor) -> None:
         self._start(())
         self.owner = weakref.ref(leaf)
         self.lock = threading.RLock()
         self.is_stand_in = False  # true if only the transform that made the leaf wants its gradient
+        # An object whose `_finish_backward` is called, once, after a pass that added to `.grad`.
+        self.finisher: weakref.ref[Any] | None = None
 
     @property
     def variable(self) -> Tensor | None:

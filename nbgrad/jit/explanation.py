@@ -17,6 +17,7 @@ from nbgrad.kernels.loop import TENSOR
 from nbgrad.kernels.text import source_of
 
 _KINDS = {Kind.PRODUCT: "product", Kind.CHECK: "check", Kind.CALL: "call", Kind.JOB: "loop"}
+_KINDS[Kind.EXCHANGE] = "call"
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,8 @@ _WITH_EFFECTS = {
     "builtins": "print input open exec eval compile breakpoint globals locals __import__",
     "numpy": "load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap seterr",
     "nbgrad": "set_num_threads get_num_threads set_printoptions save load synchronize Event "
-    "empty_cache memory_allocated max_memory_allocated reset_peak_memory_stats mem_get_info",
+    "empty_cache memory_allocated max_memory_allocated reset_peak_memory_stats mem_get_info "
+    "init_process_group destroy_process_group",
 }
 # These read attributes whose names the code does not show.
 REFLECTIVE = {

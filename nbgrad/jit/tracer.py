@@ -231,7 +231,9 @@ class Tracer(Recorder):
                         "its backward pass reaches a hook, or a graph from before the call"
                     )
                     return
-                self.state.require(self.script.call(_is_plain_leaf, owners[node].name))
+                name = owners[node].name
+                self.state.require(self.script.call(_is_plain_leaf, name))
+                self.state.reach(node.finisher, f"{name}._node.finisher", "a parallel module")
 
     def setting(self, group: dict[str, Any], name: str, is_switch: bool) -> Any:
         value, found = group[name], self.state.floats.get((id(group), name))
@@ -266,6 +268,8 @@ class Tracer(Recorder):
         cone = ancestors([node], self._known)
         if any(each.base is not None and each.base.kind is Kind.INPUT for each in cone):
             self.interrupt("it checks an index or a divisor that depends on a write to an input")
+        elif any(each.kind is Kind.EXCHANGE for each in cone):
+            self.interrupt("it checks an index or a divisor that other processes have a part in")
         return self.reason is None
 
     def _passes(self, check: Node) -> bool:
@@ -350,6 +354,8 @@ class Tracer(Recorder):
             while node.base is not None:
                 node = node.base
             node.data = None
+        for node in self.exchanges:
+            node.data.forget()
         for owner in (self.state, self.watcher):
             vars(owner).clear()
         for table in (self.inputs, self.externals, self._known):

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401 - every import here is a public name
 
-from nbgrad.nn import functional, init, utils
+from nbgrad.nn import functional, init, parallel, utils
 from nbgrad.nn.activations import (
     ELU,
     GELU,

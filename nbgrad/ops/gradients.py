@@ -63,11 +63,15 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
         )
     else:
         self._base = None  # a leaf has no history for a write to change
-        # A leaf keeps one node for life, so that its hooks outlast a spell of being frozen.
-        if "_leaf_node" not in self.__dict__:
-            self.__dict__["_leaf_node"] = AccumulateGrad(self)
-        attach(self, self.__dict__["_leaf_node"])
+        attach(self, leaf_node(self))
     return self
+
+
+def leaf_node(leaf: Tensor) -> AccumulateGrad:
+    """A leaf keeps one node for life, so that its hooks outlast a spell of being frozen."""
+    if "_leaf_node" not in leaf.__dict__:
+        leaf.__dict__["_leaf_node"] = AccumulateGrad(leaf)
+    return leaf.__dict__["_leaf_node"]
 
 
 def get_grad(self: Tensor) -> Tensor | None:

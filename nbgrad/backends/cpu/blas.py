@@ -44,6 +44,12 @@ def _set_threads(controller: Any, count: int) -> None:
     getattr(controller, "_real_set_num_threads", controller.set_num_threads)(count)
 
 
+def limit_threads(count: int) -> None:
+    """Keep each BLAS's own pool, which large factorisations and NumPy use, to so many threads."""
+    for controller in controllers():
+        _set_threads(controller, min(count, controller.get_num_threads()))
+
+
 class _SingleThreaded:
     """BLAS's thread count is process-wide: the first user lowers it, and the last restores it."""
 

@@ -21,11 +21,18 @@ def permanent_words(count: int) -> Any:
     return (ctypes.c_int64 * count).from_address(start)
 
 
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+def available_cores() -> set[int]:
+    """The numbers of those that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _asked_threads() -> int:
+    """Zero if the environment does not say."""
     # PyTorch obeys this variable too, and job schedulers set it.
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(int(asked) if asked.isdecimal() and int(asked) else cores or 1, t.MAX_THREADS)
+    return int(asked) if asked.isdecimal() else 0
 
 
 def _reset() -> None:
@@ -38,7 +45,8 @@ def _reset() -> None:
 
 _state = permanent_words(t.POOL_WORDS)
 ADDRESS = ctypes.addressof(_state)
-_state[t.THREADS] = _default_threads()
+_state[t.THREADS] = min(_asked_threads() or len(available_cores()), t.MAX_THREADS)
+_is_chosen = bool(_asked_threads())
 _reset()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)
@@ -66,7 +74,14 @@ def set_num_threads(count: int) -> None:
 
     Results do not depend on the count.
     """
+    global _is_chosen
     count = as_int(count, "the number of threads")
     if not 1 <= count <= t.MAX_THREADS:
         raise RuntimeError(f"set_num_threads expects 1 to {t.MAX_THREADS} threads, got {count}")
-    _state[t.THREADS] = count
+    _state[t.THREADS], _is_chosen = count, True
+
+
+def set_default_threads(count: int) -> None:
+    """Use so many threads, unless the user has chosen a number."""
+    if not _is_chosen:
+        _state[t.THREADS] = min(count, t.MAX_THREADS)

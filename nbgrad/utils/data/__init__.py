@@ -13,6 +13,7 @@ from nbgrad.utils.data.dataset import (
     TensorDataset,
     random_split,
 )
+from nbgrad.utils.data.distributed import DistributedSampler
 from nbgrad.utils.data.fetching import get_worker_info
 from nbgrad.utils.data.sampler import (
     BatchSampler,
