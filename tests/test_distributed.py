@@ -1,4 +1,4 @@
-"""Real jobs of two ranks on this machine, and the parts of `nbgrad.distributed` that need no MPI."""
+"""Real jobs of two ranks on this machine, and the parts of distributed training without MPI."""
 
 import os
 import subprocess
@@ -63,6 +63,16 @@ def test_a_failing_rank_ends_the_job(scenario, texts, tmp_path):
 
 
 @pytest.mark.host
+def test_a_rank_that_never_joins_is_waited_for_only_so_long(tmp_path):
+    joins = (
+        "import datetime, nbgrad; "
+        "nbgrad.distributed.init_process_group(timeout=datetime.timedelta(seconds=0.5))"
+    )
+    done = job(tmp_path, "-c", joins, ":", "-n", "1", sys.executable, "-c", "1 / 0", ranks=1)
+    assert done.returncode != 0 and "ZeroDivisionError" in done.stderr, done.stderr
+
+
+@pytest.mark.host
 def test_the_example_equals_one_process_and_survives_a_kill(tmp_path):
     def saved(name):
         return nbgrad.load(tmp_path / name)
@@ -93,9 +103,9 @@ def test_mpi4py_is_imported_only_to_join_a_job():
         try:
             nbgrad.distributed.init_process_group()
         except ImportError as error:
-            print(error.__notes__, nbgrad.distributed.is_initialized())
+            print(*error.__notes__, nbgrad.distributed.is_initialized())
 
-    assert run(scenario).endswith("extra `mpi`'] False")
+    assert run(scenario).endswith("extra `mpi` False")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Several processes, on one machine or many, that ``mpiexec`` starts. It needs the extra ``mpi``."""
+"""Processes on one machine or many, which ``mpiexec`` starts. It needs the extra ``mpi``."""
 
 # ruff: noqa: F401 - every import here is a public name
 

@@ -52,7 +52,7 @@ def averages(world: World, intent: Intent, tensors: Sequence[Tensor], capacity: 
 def from_first_rank(
     world: World, intent: Intent, tensors: Sequence[Tensor], capacity: int
 ) -> Pairs:
-    """Each tensor's values on rank 0, which itself gets none. Every rank must iterate to the end."""
+    """Each tensor's values on rank 0, which itself gets none. All must iterate to the end."""
     for bucket in in_buckets(tensors, capacity):
         received = vectors.from_rank(world, intent, _packed(tensors, bucket), 0)
         if world.rank:

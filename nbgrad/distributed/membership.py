@@ -1,6 +1,5 @@
 """Joining the job, and this process's place in it."""
 
-import functools
 import importlib.util
 from datetime import timedelta
 from typing import Any
@@ -9,7 +8,7 @@ from nbgrad.distributed.world import World
 from nbgrad.graph.modes import mode
 
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
-_the_world = functools.cache(World)
+_started: World | None = None  # which outlasts `destroy_process_group`
 _joined: World | None = None
 
 
@@ -53,10 +52,10 @@ def init_process_group(
     """Join the job that ``mpiexec`` started. Without ``mpiexec``, it has this one process.
 
     From now on, ranks on one machine share its cores, and an uncaught exception ends the whole job.
-    ``timeout`` limits how long a collective waits for the other ranks to reach it. MPI assigns
-    ``rank`` and ``world_size``, so they are only checked.
+    ``timeout`` limits how long this call, or a collective, waits for the other ranks to reach it.
+    MPI assigns ``rank`` and ``world_size``, so they are only checked.
     """
-    global _joined
+    global _joined, _started
     if _joined is not None:
         raise ValueError("trying to initialize the default process group twice")
     if backend is not None and str(backend).lower() != "mpi":
@@ -72,7 +71,7 @@ def init_process_group(
         raise TypeError(f"timeout must be a datetime.timedelta, not {type(timeout).__name__}")
     if timeout <= timedelta(0):
         raise ValueError(f"timeout must be positive, but got {timeout}")
-    world = _the_world()
+    world = _started = _started or World(timeout.total_seconds())
     for name, given, actual in (("world_size", world_size, world.size), ("rank", rank, world.rank)):
         if given not in (-1, actual):
             raise ValueError(

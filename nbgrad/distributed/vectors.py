@@ -1,4 +1,4 @@
-"""Collectives that take a tensor on any device, and give its new elements as a vector on the host."""
+"""Collectives that take a tensor on any device, and give a new vector on the host."""
 
 from collections.abc import Callable
 from typing import Any

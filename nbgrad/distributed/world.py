@@ -5,6 +5,7 @@ answer a mismatch with wrong numbers or a deadlock. Exiting counts as an operati
 """
 
 import atexit
+import faulthandler
 import hashlib
 import math
 import os
@@ -22,6 +23,7 @@ from nbgrad.kernels.cpu import pool
 
 # A longer wait sleeps for a share of its length so far, which frees the core at little delay.
 _SPIN_SECONDS, _NAP_SHARE, _LONGEST_NAP = 0.001, 0.02, 0.01
+_LONGEST_TIMER, _STDERR = 1e6, 2
 _MOST_SHOWN = 8  # of the items that an error lists
 
 
@@ -62,18 +64,26 @@ def fair_share(own: set[int], everyones: Sequence[set[int]]) -> int:
     return max(1, math.floor(sum(Fraction(1, users[core]) for core in own)))
 
 
+def _start_mpi(timeout: float) -> Any:
+    # MPICH waits for ever for a rank that exited before it joined, and only a native timer can end
+    # that wait. It shows where this rank was, and exits.
+    faulthandler.dump_traceback_later(min(timeout, _LONGEST_TIMER), exit=True, file=_STDERR)
+    try:
+        from mpi4py import MPI
+    except ModuleNotFoundError as error:
+        error.add_note("nbgrad.distributed needs it: install nbgrad's extra `mpi`")
+        raise
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+    return MPI
+
+
 class World:
     """There is at most one in a process, as MPI cannot start twice."""
 
-    timeout = math.inf  # seconds
-
-    def __init__(self) -> None:
-        try:
-            from mpi4py import MPI
-        except ModuleNotFoundError as error:
-            error.add_note("nbgrad.distributed needs it: install nbgrad's extra `mpi`")
-            raise
-        self.mpi: Any = MPI
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout  # in seconds
+        self.mpi = MPI = _start_mpi(timeout)
         self.rank: int = MPI.COMM_WORLD.rank
         self.size: int = MPI.COMM_WORLD.size
         self._process = os.getpid()

@@ -10,7 +10,7 @@ from typing import Any
 from nbgrad._tensor import Tensor
 from nbgrad.backends.base import resolve_device
 from nbgrad.core import dtypes
-from nbgrad.core.devices import HOST
+from nbgrad.core.devices import HOST, device
 from nbgrad.distributed import buckets, vectors
 from nbgrad.distributed.collectives import check_dense
 from nbgrad.distributed.membership import world_of
@@ -39,8 +39,8 @@ def _items(named: Iterable[tuple[str, Tensor]]) -> list[str]:
     return [f"{name} ({each.dtype}, {list(each.shape)})" for name, each in named]
 
 
-def _moved(tree: Any, device: Any) -> Any:
-    return mapped(lambda leaf: leaf.to(device) if isinstance(leaf, Tensor) else leaf, tree)
+def _moved(tree: Any, where: device) -> Any:
+    return mapped(lambda leaf: leaf.to(where) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def _overwrite(held: Tensor, values: Tensor) -> None:
@@ -70,6 +70,16 @@ class DistributedDataParallel(Module):
     ``device_ids`` may name one device that the inputs are moved to, and ``output_device`` one for
     the results.
     """
+
+    module: Module
+    device_ids: list[device] | None
+    output_device: device | None
+    broadcast_buffers: bool
+    bucket_bytes_cap: int
+    find_unused_parameters: bool
+    gradient_as_bucket_view: bool
+    require_backward_grad_sync: bool
+    _named: Named  # the parameters
 
     def __init__(
         self,
