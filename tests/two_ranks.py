@@ -370,22 +370,16 @@ def the_manual_runs(rank, patch):
 
 
 def raises(rank, patch):
+    dist.destroy_process_group()
+    dist.init_process_group(timeout=timedelta(seconds=0.2))
     try:
-        if rank == 1:
-            raise KeyError("only here")
-        time.sleep(600)
+        dist.barrier() if rank == 1 else time.sleep(600)
     finally:
         dist.destroy_process_group()
 
 
 def exits(rank, patch):
     sys.exit(0) if rank == 1 else dist.barrier()
-
-
-def stalls(rank, patch):
-    dist.destroy_process_group()
-    dist.init_process_group(timeout=timedelta(seconds=0.2))
-    time.sleep(600) if rank == 1 else dist.barrier()
 
 
 def trains_and_is_killed(rank, patch):

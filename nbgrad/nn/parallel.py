@@ -211,7 +211,7 @@ class DistributedDataParallel(Module):
             self._fill_in_gradients(world, named)
         owners = [(name, each) for name, each in named if each.grad is not None]
         intent = Intent("averaging gradients", _items(owners), _SAME_GRADIENTS)
-        gradients = [strided(each.grad) for _, each in owners]  # type: ignore[arg-type]
+        gradients = [strided(each.grad) for _, each in owners]
         for at, mean in buckets.averages(world, intent, gradients, self.bucket_bytes_cap):
             parameter = owners[at][1]
             if self.gradient_as_bucket_view or gradients[at] is not parameter.grad:
