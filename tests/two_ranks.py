@@ -328,19 +328,23 @@ def compiled_modules_average(rank, patch):
 
 @passing
 def compiled_collectives_run_once_and_in_order(rank, patch):
+    y = nbgrad.tensor([1.0, 2.0, 3.0])
+
     def function(x, index):
+        square = y * y  # its kernel also takes the last result, which draws that collective forward
         unread, early, late = x + 1, x + 2, x + 3
         dist.all_reduce(unread[:1])
         dist.all_reduce(early[:2])
         dist.broadcast(late, 0)
-        return late + x[index], early
+        return late + x[index], early, square, square + late
 
     x, messages = nbgrad.tensor([0.0, 10.0, 20.0]) + rank, spy(patch, World, "agree")
     compiled = nbgrad.compile(function, fullgraph=True) if rank else function
     for _ in range(3):
-        late, early = compiled(x, nbgrad.tensor([1]))
+        late, early, square, total = compiled(x, nbgrad.tensor([1]))
         assert late.tolist() == [13 + rank, 23 + rank, 33 + rank]
         assert early.tolist() == [5, 25, 22 + rank]
+        assert (total - square).tolist() == [3, 13, 23]
     with pytest.raises(IndexError):  # after the same collectives as in eager code
         compiled(x, nbgrad.tensor([3]))
     (nbgrad.explain(function) if rank else function)(x, nbgrad.tensor([1]))
