@@ -13,6 +13,7 @@ from nbgrad import (
     autograd,
     backends,
     cuda,
+    distributed,
     fft,
     func,
     linalg,
