@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import BATCHED, DUAL, GRAD
 from nbgrad.graph import anomaly, batching, forward
+from nbgrad.graph.base import zero_tensor
 from nbgrad.graph.engine import Slots
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
@@ -100,10 +101,12 @@ class JointNode(Node):
     def pull(self, g: Any, unwanted: Container[Node]) -> Sequence[Any]:
         arrived = g.items() if type(g) is Slots else [(0, g)]
         gradients = Slots({i: strided(each) for i, each in arrived if not forward.is_absent(each)})
+        if not gradients:
+            return [zero_tensor(edge.form) for edge in self.ways]
         pairs = zip(self.ways, self.parents)
         wanted = tuple([edge.index for edge, parent in pairs if parent not in unwanted])
         found: dict[int, Any] = {}
-        if wanted and gradients:
+        if wanted:
             operands, kept = self.saved[: self.count], self.saved[self.count :]
             found.update(zip(wanted, self.operator.pull(operands, kept, gradients, wanted)))
         return [found.get(edge.index) for edge in self.ways]
