@@ -20,6 +20,7 @@ from nbgrad.kernels.loop import NUMBER, TENSOR, Operand
 from nbgrad.kernels.routines.jobs import Job, private_bytes
 from nbgrad.kernels.routines.statements import Buffer, Routine
 from nbgrad.kernels.routines.terms import evaluate
+from nbgrad.ufuncs.derivatives.tapes import TAPE
 from nbgrad.ufuncs.language.arrays import stored_as
 from nbgrad.ufuncs.signatures import dtype_of
 from nbgrad.ufuncs.surveys import diagnosing
@@ -136,7 +137,7 @@ class Site(NamedTuple):
     ) -> Launch:
         """A tape is the last output, if ``outputs`` leave that out, or else the last input."""
         setting, count = self.setting, len(routine.inputs)
-        sizes = {**setting.sizes, "tape": (tape and tape.each) or 0}
+        sizes = {**setting.sizes, TAPE: (tape and tape.each) or 0}
         shapes = [(*o.batch, *setting.shape_of(b)) for o, b in zip(outputs, routine.outputs)]
         writes_tape = len(outputs) < len(routine.outputs)
         if self.is_meta:

@@ -42,6 +42,7 @@ from nbgrad.ufuncs.derivatives.tangents import Tangents
 
 # With so few numbers to differentiate by, their tangents are carried and the tape is the Jacobian.
 MOST_DIRECTIONS, MOST_WITH_ARRAYS = 8, 2
+TAPE = "the tape"  # the name of its size, which no layout can spell
 
 
 class TapeFull(RuntimeError):
@@ -65,7 +66,7 @@ class _Tape:
     def __init__(self, routine: Routine) -> None:
         floats = {each.dtype for each in (*routine.inputs, *routine.outputs) if not each.is_number}
         self.word = int32 if float32 in floats and float64 not in floats else int64
-        self.buffer = Buffer(self.word, (size("tape"),))
+        self.buffer = Buffer(self.word, (size(TAPE),))
         self.start, self.stop, self.top = (Buffer(int64, ()) for _ in range(3))
 
     def _bits(self, value: Expr) -> list[Expr]:
