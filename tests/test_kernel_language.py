@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+import sys
 import types
 
 import numba
@@ -71,6 +72,63 @@ def test_integers_behave_as_pythons():
         assert type(got[0, 0].item()) is type(wanted[0])
 
 
+def test_functions_at_awkward_values():
+    calls = (
+        "np.sign(x); np.nan_to_num(x, nan=2); math.modf(x)[0]; np.modf(x)[1]; np.ldexp(x, -1090)"
+    )
+    calls += "; np.ldexp(x, 1030); math.hypot(x, 2, k); math.isclose(x, -2.5); min(x, float('inf'))"
+    calls += "; math.gcd(k, -12); math.lcm(k, 4); math.factorial(abs(k)); np.uint32(np.int64(k))"
+    calls += "; any((x > 1, k > 1)); all((x, k)); np.argmin((1, x, k)); np.finfo(np.float32).eps"
+    f = defined(f"def f(x, k, out): | out[:] = {calls.replace(';', ',')}")
+    x, k = [0.0, -2.5, 1e-310, 1e300, -math.inf, math.nan], [0, -9, 6, 1, 20, 3]
+    expected = np.zeros((len(x), calls.count(";") + 1))
+    with np.errstate(all="ignore"):
+        for each in zip(x, k, expected):
+            f(*each)
+    got = guvectorize(f"(),()->({expected.shape[1]})")(f)(double(x), nbgrad.tensor(k))
+    np.testing.assert_allclose(got.tolist(), expected, rtol=1e-14)
+
+
+def test_a_literal_too_large_for_float32_is_infinite():
+    assert vectorize(lambda x: min(x, 1e300) * (x > -(10**50)))(nbgrad.ones(1)).item() == 1
+
+
+def test_the_types_that_a_helper_declares_convert_its_numbers():
+    whole = numba.njit("i8(i8)")(lambda a: a)
+    wrapped = numba.njit(["u4(u4)", "f8(f8)"])(lambda a: a * 3)
+    local = numba.njit(locals={"y": numba.int64})(defined("def f(a): | y = a * 10 | return y"))
+
+    def f(x, k):
+        return whole(x) + local(x) + wrapped(x) + wrapped(k)
+
+    expected = 1 + 17 + 1.75 * 3 + (2**31 * 3) % 2**32
+    assert vectorize(f)(double(1.75), 2**31).item() == expected
+
+
+def test_annotations_are_not_evaluated():
+    helper = defined("def f(x: Missing) -> Missing: return 2 * x")
+    assert vectorize(defined("def f(x: Missing): return g(x)", g=helper))(x=double(1)).item() == 2
+
+
+def test_a_ragged_list_is_a_constant():
+    ragged = [[1.0], [2.0, 3.0]]
+    assert vectorize(lambda x: x * ragged[1][1])(double(1)).item() == 3
+
+
+def test_a_closures_variable_must_have_a_value():
+    kernel = vectorize(lambda x: x * late)
+    with pytest.raises(KernelError, match="'late' is not defined"):
+        kernel(double(1))
+    late = 2
+    assert kernel(double(1)).item() == 2
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="lazy imports are new in Python 3.15")
+def test_a_lazy_import_is_resolved():
+    f = defined("lazy from math import cos\nlazy import numpy\ndef f(x): return cos(numpy.sin(x))")
+    assert vectorize(f)(double(0)).item() == 1
+
+
 @numba.njit
 def jitted(x, scale=2.0):
     return x * scale, x + 1
@@ -114,6 +172,17 @@ def stepped(state):
         "a literal": "a = np.array([x[0], 2]) | out[0] = a[int(x[1] > 0.5)] * x[0]",
         "for else": "for v in x: |  if v > 0.9: break | else: out[1] = v | out[0] = v",
         "first use": "for i, v in enumerate(x): |  if i % 2 == 0: last = v |  out[i] = v * last",
+        "walrus": "a = x[0] | for i in range(len(x)): out[i] = a + (a := x[i] * a) * (a := a + 1)",
+        "chained": "a = b = x[0] | for v in x: |  a = b = a * v |  out[1] += (b := a + v) * b",
+        "a table as an array": (
+            "t = TABLE if x[0] > 0.5 else TABLE[::-1]"
+            " | out[:3] = t[:, 1][0] * x[0], t.sum() * t.shape[1], np.dot(t[1, :], x[:2])"
+        ),
+        "comparisons": (
+            "k = x.argmax() | out[0] = x.shape == out.shape | out[1] = (k, 1) != (2, 1)"
+            " | out[2] = x.dtype == np.float64 | out[3] = k in {0, 1, 2}"
+            " | out[4] = x[k] * (k in range(3))"
+        ),
         "a guarded row": (
             "m = x[:] | for t in range(6): |  if t > 1: |   r = m[t - 2 :]"
             " |   for v in r: out[t] += v * r[0]"
@@ -153,12 +222,31 @@ def test_equals_plain_python(body, rng):
         "arguments": ("out[0] = math.exp(1, x[0])", "wrong arguments for exp"),
         "large": ("out[0] = len(x) + 2 ** 64", "does not fit"),
         "order": ("while x[0]: a = b; b = 1", "'b' is read"),
+        "table arithmetic": (
+            "out[0] = (table + table)[0]",
+            "constant array.*loop over its elements",
+        ),
+        "a list as an index": ("np.ones((2, 2))[[0, 1]] = 5", "index cannot be a list"),
+        "a mask": ("out[x[0] > 0] = 1", "not a bool"),
+        "identity": ("out[0] = (x if x[0] else x[1:]) is x", "`is` is for None"),
+        "a changed list": ("a = b = [1]; a += [2]", "cannot change a list"),
+        "a kept iterator": ("pairs = zip(x, x)", "cannot hold an iterator"),
+        "a long tuple": ("out[0] = long[int(x[0])]", "longer than 256"),
+        "a slice of a tuple": ("out[0] = (1, 2)[::0][0]", "constant integers"),
+        "range": ("for i in range(): pass", "wrong arguments for range"),
+        "huge": ("out[0] = x[0] * 10 ** 400", "too large"),
+        "with": ("with table: pass", "try or with"),
+        "template": ("out[0] = t'{x}'", "format a string"),
+        "cause": ("raise ValueError from None", "leave out the `from`"),
+        "exception": ("raise UnicodeEncodeError('a', 'b', 0, 1, 'c')", "must take one message"),
+        "returned": ("return x[0]", "assign it"),
         "endless": ("while True: out[0] += 1", "never ends"),
     },
 )
 def test_is_refused_at_the_users_line(case):
     body, advice = case
-    kernel = guvectorize("(n)->(n)")(defined(f"def f(x, out): | {body}", weight=double(1)))
+    names = {"weight": double(1), "table": TABLE, "long": tuple(range(999))}
+    kernel = guvectorize("(n)->(n)")(defined(f"def f(x, out): | {body}", **names))
     with pytest.raises(KernelError, match=re.compile(f'{advice}.*File "<typed>", line 2', re.S)):
         kernel(nbgrad.ones(6))
 
@@ -172,7 +260,7 @@ def test_an_error_in_a_helper_shows_its_file_and_source():
 
 
 def test_what_is_returned_must_suit_the_decorator():
-    with pytest.raises(KernelError, match="None on another"):
+    with pytest.raises(KernelError, match="not None: return one on every path"):
         vectorize(defined("def f(x): | if x > 0: return x"))(double(1))
     with pytest.raises(KernelError, match=r"assign it, as in out\[0\]"):
         guvectorize("()->()")(lambda x, out: x)(double(1))
@@ -198,6 +286,8 @@ def test_what_is_returned_must_suit_the_decorator():
         "a size": ("out[0] = np.ones(k).sum()", -1, ValueError, "cannot have size -1"),
         "raise": ("if k > 0: raise KeyError('too many')", 1, KeyError, "too many"),
         "assert": ("assert k < 0, 'sign'", 1, AssertionError, "sign"),
+        "a shift": ("out[0] = 1 << k", -1, ValueError, "negative shift"),
+        "deleted": ("del k | out[0] = k", 0, UnboundLocalError, "'k' is read"),
         "unbound": ("for i in range(k): pass | out[0] = i", 0, UnboundLocalError, "'i' is read"),
     },
 )

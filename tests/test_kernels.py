@@ -215,11 +215,43 @@ def test_outputs_may_be_passed_and_may_give_a_size():
         head(x)
 
 
+def test_an_output_that_gives_a_size_has_a_gradient():
+    squares = guvectorize("(n)->(m)")(lambda x, out: out.fill(x[len(out)] ** 2))
+    check_derivatives(lambda x: squares(x, x.new_zeros(2)), [leaf([1.0, 2.0, 3.0])])
+
+
 @pytest.mark.host
 def test_takes_numpy_arrays_as_numba_does():
-    out = np.zeros(2)
-    smooth(np.array([4.0, 0.0])[::-1], 0.5, out)
-    assert out.tolist() == [0, 2]
+    x, out = np.array([4.0, 0.0])[::-1], np.zeros((3, 2))
+    smooth(x, 0.5, out)
+    assert out.tolist() == [[0, 2]] * 3
+    with pytest.raises(ValueError, match=r"shape \[3, 2\] cannot hold a result of shape \[1\]"):
+        smooth(x[:1], 0.5, out)
+
+
+def test_an_outputs_dtype_does_not_depend_on_sizes():
+    @guvectorize("(n)->(),()")
+    def variation(x, total, where):
+        total[0] = 0
+        for i in range(1, len(x)):
+            total[0] += abs(x[i] - x[i - 1])
+            where[0] = i
+
+    for n in (0, 1, 2, 9):
+        found = variation(nbgrad.ones(n, device="meta"))
+        assert [each.dtype for each in found] == [nbgrad.float32, nbgrad.int64]
+
+
+def test_a_dimension_may_have_any_name():
+    f, x = guvectorize("(tape),()->(tape)")(smooth.py_func), leaf(range(9))
+    assert_equal(f(x, 0.5), smooth(x, 0.5))
+    assert_equal(*(grad(each(x, 0.5).sum(), x)[0] for each in (f, smooth)))
+
+
+def test_a_zero_tensor_as_the_gradient_gives_zeros():
+    x = leaf(range(9))
+    zeros = nbgrad.efficient_zeros(9, dtype=x.dtype)
+    assert grad(smooth(x, 0.5), x, zeros)[0].tolist() == [0] * 9
 
 
 def test_meta_empty_and_zero_tensors(kernel):
@@ -289,6 +321,27 @@ def test_a_derivative_by_hand():
     cube_root.derivative(lambda x, y: y / (3 * x))
     for f in (cube_root, inside, vectorize(lambda x: cube_root(x * x))):
         check_derivatives(f, [x])
+
+
+def test_a_derivative_by_hand_does_not_run_in_a_branch_not_taken():
+    square_root = vectorize(lambda x: math.sqrt(x))
+
+    @square_root.derivative
+    def _(x, y):
+        estimate = 1.0
+        while not abs(estimate * estimate - x) < 1e-14:  # for ever, if x is negative
+            estimate = (estimate + x / estimate) / 2
+        return 0.5 / estimate
+
+    @guvectorize("()->()")
+    def repeated(x, out):
+        for _ in range(int(x)):
+            out[0] += square_root(x) / 4
+
+    x = leaf([4.0, -1.0])
+    for f in (vectorize(lambda x: square_root(x) if x > 0 else 0.0), repeated):
+        assert_close(grad(f(x).sum(), x)[0], [0.25, 0])
+        assert_close(func.jvp(f, (x,), (x * 0 + 1,))[1], [0.25, 0])
 
 
 def test_an_adjoint_by_hand():
@@ -390,8 +443,10 @@ def test_a_cpu_parameter_beside_an_accelerator(kernel, accel):
 
 
 def test_copies_and_pickles_by_name(kernel):
-    assert copy.deepcopy(kernel) is kernel
+    assert copy.copy(kernel) is copy.deepcopy(kernel) is kernel
     assert pickle.loads(pickle.dumps(smooth)) is smooth
+    with pytest.raises(pickle.PicklingError, match="newton_root is not this one"):
+        pickle.dumps(root)
 
 
 @pytest.mark.host

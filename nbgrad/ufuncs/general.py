@@ -19,8 +19,8 @@ from nbgrad.kernels.routines.terms import TRUE, literal, size
 from nbgrad.ufuncs.derivatives.slopes import keeping_rules
 from nbgrad.ufuncs.kernel import Kernel, check_options, checked_function
 from nbgrad.ufuncs.language.arrays import one_element, stored_as, whole
-from nbgrad.ufuncs.language.builder import Builder, DeadEnd
-from nbgrad.ufuncs.language.frames import inline, refuse_at
+from nbgrad.ufuncs.language.builder import Builder, DeadEnd, KernelError
+from nbgrad.ufuncs.language.frames import inline
 from nbgrad.ufuncs.language.scalars import converted
 from nbgrad.ufuncs.language.values import Memory
 from nbgrad.ufuncs.launches import Setting, batch_of
@@ -91,6 +91,9 @@ class Generalized(Kernel):
             check_tensor(each, self.__name__, "out")
         return tuple(each.shape for each in outs)
 
+    def _core_rank(self, output: int) -> int:
+        return len(self._cores.outputs[output])
+
     def _sizes(self, shapes: Sequence[Sequence[int]]) -> dict[Any, int]:
         sizes: dict[Any, int] = {}
         cores, names = (
@@ -131,22 +134,29 @@ class Generalized(Kernel):
                 if typing.signature
                 else [typing.floats] * len(kinds)
             )
-        while True:
-            with contextlib.suppress(_Widened), keeping_rules():
-                routine = self._attempt(typing, numbers, dict(fixed), kinds)
-                if None not in kinds:
-                    return cleaned(routine), kinds
-                kinds = [each or typing.floats for each in kinds]
+
+        def lowered(sizes: dict[Any, int], least: int) -> Routine:
+            while True:
+                with contextlib.suppress(_Widened), keeping_rules():
+                    return self._attempt(typing, numbers, sizes, least, kinds)
+
+        routine, first = lowered(dict(fixed), TINY + 1), kinds[:]
+        if not typing.signature and any(each is not typing.floats for each in kinds):
+            # Stores that these sizes never reach count too, so that the dtype is the same for all.
+            with contextlib.suppress(KernelError):  # it may be written for tiny sizes alone
+                lowered({dim: n for dim, n in fixed if isinstance(dim, int)}, 0)
+            kinds[:] = [each or typing.floats for each in kinds]
+        return cleaned(routine if kinds == first else lowered(dict(fixed), TINY + 1)), kinds
 
     def _attempt(
-        self, typing: Typing, numbers: Any, fixed: dict[Any, int], kinds: list[Any]
+        self, typing: Typing, numbers: Any, fixed: dict[Any, int], least: int, kinds: list[Any]
     ) -> Routine:
         builder = Builder(typing.floats.computed_as, self._constants, has_arrays=True)
         cores, names = (
             (*self._cores.inputs, *self._cores.outputs),
             self.py_func.__code__.co_varnames,
         )
-        builder.prover.least = {size(dim): TINY + 1 for core in cores for dim in core}
+        builder.prover.least = {size(dim): least for core in cores for dim in core}
         memories, arguments = [], []
         for slot, dtype in enumerate(
             [*typing.inputs, *((each or bool_).computed_as for each in kinds)]
@@ -171,14 +181,16 @@ class Generalized(Kernel):
                     if stored is not bool_:
                         raise _Widened
 
-        builder.on_store = on_store
+        def on_return(value: Any) -> None:
+            if value is not None:
+                builder.refuse(
+                    "guvectorize ignores what is returned: assign it, as in out[0] = ..."
+                )
+
+        builder.on_store, builder.on_return = on_store, on_return
         builder.block += [Clear(TRUE, each.buffer, ()) for each in outputs]
         with contextlib.suppress(DeadEnd):
-            if inline(builder, self.py_func, *arguments) is not None:
-                refuse_at(
-                    self.py_func,
-                    "guvectorize ignores what is returned: assign it, as in out[0] = ...",
-                )
+            inline(builder, self.py_func, *arguments)
         buffers = tuple(each.buffer for each in memories)
         return Routine(builder.block, buffers[: self._input_count], buffers[self._input_count :])
 

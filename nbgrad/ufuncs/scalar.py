@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,36 +11,49 @@ from nbgrad.core.dtypes import INTEGER, bool_, int64
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import common_dtype
 from nbgrad.core.spec import Key
-from nbgrad.kernels.expr import Expr
+from nbgrad.kernels.expr import Expr, select
 from nbgrad.kernels.routines.statements import Routine
-from nbgrad.kernels.routines.terms import given
+from nbgrad.kernels.routines.terms import TRUE, given
 from nbgrad.ufuncs.derivatives.slopes import applied, keeping_rules, supplied
 from nbgrad.ufuncs.elementwise import Elementwise, with_status
 from nbgrad.ufuncs.kernel import Kernel, check_options, checked_function
 from nbgrad.ufuncs.language.builder import Builder, DeadEnd
 from nbgrad.ufuncs.language.constants import Constants
-from nbgrad.ufuncs.language.frames import inline, refuse_at
+from nbgrad.ufuncs.language.frames import inline, refuse_at, signature_of
 from nbgrad.ufuncs.language.values import describe, is_scalar
 from nbgrad.ufuncs.signatures import parse_signatures, typing_of
 
 
 def _lower(
-    function: Any, inputs: Sequence[DType], floats: DType, constants: Constants
+    function: Any,
+    inputs: Sequence[DType],
+    floats: DType,
+    constants: Constants,
+    is_guarded: bool = False,
 ) -> tuple[Routine, bool]:
-    """The routine, and whether the function returns a tuple."""
+    """The routine, and whether the function returns a tuple.
+
+    One that ``is_guarded`` takes a bool last, without which it runs no loop and checks nothing.
+    """
     builder = Builder(floats, constants, has_arrays=False)
     parameters = tuple(given(int64 if each.kind == INTEGER else each) for each in inputs)
+    guard = builder.guard = given(bool_) if is_guarded else TRUE
+
+    def on_return(value: Any) -> None:
+        if not all(map(is_scalar, value if isinstance(value, tuple) and value else [value])):
+            problem = f"vectorize needs a number or a tuple of numbers, not {describe(value)}"
+            builder.refuse(f"{problem}: return one on every path")
+
+    builder.on_return = on_return
     with keeping_rules():
         try:
             returned = inline(builder, function, *parameters)
         except DeadEnd:  # it always raises
             returned = 0.0
     values = returned if isinstance(returned, tuple) else (returned,)
-    if not values or not all(map(is_scalar, values)):
-        problem = f"vectorize needs a number or a tuple of numbers, not {describe(returned)}"
-        refuse_at(function, f"{problem}: return one on every path")
     kinds = [builder.common([each]) for each in values]
     results = (builder.cast(x, floats if k.is_floating_point else k) for x, k in zip(values, kinds))
+    parameters += (guard,) * is_guarded
     return Routine(builder.block, parameters=parameters, results=(*results,)), values is returned
 
 
@@ -58,14 +72,22 @@ def _operators(
 class _Partials:
     """A derivative that the user has written, for one set of dtypes. It is lowered on first use."""
 
-    def __init__(self, function: Any, inputs: Sequence[DType], floats: DType, constants: Constants):
+    def __init__(
+        self,
+        function: Any,
+        inputs: Sequence[DType],
+        floats: DType,
+        constants: Constants,
+        is_guarded: bool = False,
+    ):
+        self.is_guarded = is_guarded
         self.name, self.function, self.floats = "partials", function, floats
         self.inputs, self.constants = (*inputs, floats.computed_as), constants
 
     @functools.cached_property
     def operators(self) -> list[Elementwise]:
         computed, count = self.floats.computed_as, len(self.inputs) - 1
-        routine, _ = _lower(self.function, self.inputs, computed, self.constants)
+        routine, _ = _lower(self.function, self.inputs, computed, self.constants, self.is_guarded)
         if len(routine.results) != count:
             refuse_at(
                 self.function, f"a derivative must return one partial for each of {count} arguments"
@@ -74,7 +96,10 @@ class _Partials:
         return _operators(self.function.__name__, routine, [self.floats] * count)
 
     def partial(self, index: int, arguments: Sequence[Expr], out: Expr) -> Expr:
-        return applied(self.operators[index].routine, [*arguments, out])[0]
+        """Inside another kernel. The last argument is whether that has reached the call."""
+        *values, is_reached = arguments
+        slope, *status = applied(self.operators[index].routine, [*values, out, is_reached])
+        return select(status[0] == 0, slope, math.nan) if status else slope
 
 
 class Vectorized(Kernel):
@@ -129,12 +154,13 @@ class Vectorized(Kernel):
         if builder.constants.read(getattr, self, "_rule") is None:
             return value
         self._check_one_result(isinstance(value, tuple))
-        bound = inspect.signature(self.py_func, follow_wrapped=False).bind(*args, **kwargs)
+        bound = signature_of(self.py_func).bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = [builder.alike([each])[0] for each in bound.arguments.values()]
         (value,) = builder.alike([value], builder.floats)
-        rule = _Partials(self._rule, [x.dtype for x in arguments], value.dtype, builder.constants)
-        return supplied(rule, arguments, value)
+        dtypes = [each.dtype for each in arguments]
+        rule = _Partials(self._rule, dtypes, value.dtype, builder.constants, is_guarded=True)
+        return supplied(rule, [*arguments, builder.in_loops & builder.guard], value)
 
 
 def vectorize(signatures: Any = (), /, **options: Any) -> Any:

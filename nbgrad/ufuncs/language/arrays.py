@@ -1,5 +1,6 @@
 """Indexing, views and local arrays."""
 
+import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,20 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.kernels.expr import Expr, select
 from nbgrad.kernels.routines.statements import Buffer, Load, Reserve, Store, read
 from nbgrad.kernels.routines.terms import TRUE, Term, at_least_zero, given, is_static, size, term
-from nbgrad.ufuncs.language.builder import Builder, DeadEnd, plain
+from nbgrad.ufuncs.language.builder import Builder, DeadEnd, KernelError, plain
+from nbgrad.ufuncs.language.constants import LARGEST_TABLE
 from nbgrad.ufuncs.language.scalars import binary, converted, divided, either
-from nbgrad.ufuncs.language.values import Array, Items, Memory, arrays_in, describe
+from nbgrad.ufuncs.language.values import (
+    Array,
+    Items,
+    Listed,
+    Memory,
+    Table,
+    arrays_in,
+    describe,
+    is_scalar,
+    like,
+)
 
 
 class OutgrownError(RuntimeError):
@@ -51,6 +63,13 @@ def count_of_range(builder: Builder, start: Any, stop: Any, step: Any) -> Any:
     return plain((distance + (stride - 1)).quotient(select(stride < 1, 1, stride)))
 
 
+def items_of_range(builder: Builder, start: Any, stop: Any, step: Any) -> Items:
+    return Items(
+        count_of_range(builder, start, stop, step),
+        lambda at: binary(builder, operator.add, start, binary(builder, operator.mul, at, step)),
+    )
+
+
 def _sliced(builder: Builder, piece: slice, extent: Any) -> tuple[Any, Any, Any]:
     """The start, step and length of a slice."""
     step, extent = 1 if piece.step is None else piece.step, builder.cast(extent, int64)
@@ -73,8 +92,19 @@ def _sliced(builder: Builder, piece: slice, extent: Any) -> tuple[Any, Any, Any]
     return start, step, plain(select(builder.less(count, 0), 0, count))
 
 
-def view(builder: Builder, array: Array, index: Any) -> Array:
+def _indices(builder: Builder, index: Any) -> list[Any]:
+    """One for each axis. NumPy would take a list as several for one axis, and a bool as a mask."""
+    if isinstance(index, (Listed, Table)):
+        builder.refuse(f"an index cannot be {describe(index)}: loop over its items")
     indices = list(index) if isinstance(index, tuple) else [index]
+    if any(is_scalar(each) and builder.common([each]) is bool_ for each in indices):
+        # Not refused at once: it may be from an output that a later store makes an integer.
+        builder.check(True, KernelError, "an index must be an integer, not a bool: write int(...)")
+    return indices
+
+
+def view(builder: Builder, array: Array, index: Any) -> Array:
+    indices = _indices(builder, index)
     if any(each is ... for each in indices):
         at = next(i for i, each in enumerate(indices) if each is ...)
         indices[at : at + 1] = [slice(None)] * (len(array.shape) + 1 - len(indices))
@@ -221,17 +251,17 @@ def allocate(builder: Builder, shape: Any, value: Any, dtype: DType) -> Array:
     return array
 
 
+def _check_length(builder: Builder, items: tuple[Any, ...]) -> None:
+    if len(items) > LARGEST_TABLE:  # each item would become code
+        builder.refuse(f"{describe(items)} is longer than {LARGEST_TABLE}: pass it as a tensor")
+
+
 def tuple_item(builder: Builder, items: tuple[Any, ...], index: Any) -> Any:
-    if isinstance(index, slice) and not any(
-        isinstance(n, Expr) for n in (index.start, index.stop, index.step)
-    ):
-        return items[index]
-    if isinstance(index, tuple):  # as into a constant array
-        for each in index:
-            if not isinstance(items, tuple) or isinstance(each, slice):
-                builder.refuse("index a constant array with one integer for each dimension")
-            items = tuple_item(builder, items, each)
-        return items
+    if isinstance(index, slice):
+        bounds = index.start, index.stop, index.step
+        if index.step == 0 or not all(n is None or isinstance(n, int) for n in bounds):
+            builder.refuse(f"a slice of {describe(items)} needs constant integers: write a loop")
+        return like(items, items[index])
     position, is_outside = map(
         plain, _position(builder, index, len(items), "tuple index out of range")
     )
@@ -239,30 +269,55 @@ def tuple_item(builder: Builder, items: tuple[Any, ...], index: Any) -> Any:
         raise DeadEnd
     if isinstance(position, int):
         return items[position]
+    _check_length(builder, items)
     value = items[-1]
     for at in reversed(range(len(items) - 1)):
         value = either(builder, position == at, items[at], value)
     return value
 
 
+def table_item(builder: Builder, table: Table, index: Any) -> Any:
+    indices = _indices(builder, index)
+    if len(indices) > len(table.shape):
+        builder.refuse(f"too many indices for a constant array of shape {table.shape}")
+    if not indices:
+        return table
+    found, rest = tuple_item(builder, table, indices[0]), tuple(indices[1:])
+    if rest and isinstance(indices[0], slice):
+        return Table(table_item(builder, row, rest) for row in found)
+    return table_item(builder, found, rest) if rest else found
+
+
 def items_of(builder: Builder, value: Any) -> Items:
     if isinstance(value, tuple):
+        _check_length(builder, value)
         return Items(len(value), lambda at: tuple_item(builder, value, at), value, is_tuple=True)
     if isinstance(value, Array):
         return Items(value.shape[0], lambda at: getitem(builder, value, at), (value,))
+    if isinstance(value, range):
+        return items_of_range(builder, value.start, value.stop, value.step)
+    if hasattr(value, "shape") or isinstance(value, list):
+        builder.common([value])
     if not isinstance(value, Items):
         builder.refuse(f"cannot loop over {describe(value)}: use a range, an array or a tuple")
     return value
 
 
-def size_of(builder: Builder, array: Array) -> Any:
+def size_of(builder: Builder, array: Any) -> Any:
     total = 1
-    for extent in array.shape:
+    for extent in shape_of(builder, array):
         total = binary(builder, operator.mul, total, extent)
     return total
 
 
-def elements_of(builder: Builder, array: Array) -> Items:
+def flattened(value: Any) -> list[Any]:
+    return [x for each in value for x in flattened(each)] if isinstance(value, tuple) else [value]
+
+
+def elements_of(builder: Builder, array: Any) -> Items:
+    if not isinstance(array, Array):
+        return dataclasses.replace(items_of(builder, tuple(flattened(array))), is_iterator=True)
+
     def at(position: Any) -> Any:
         index: tuple[Any, ...] = ()
         for extent in array.shape[:0:-1]:
@@ -270,4 +325,4 @@ def elements_of(builder: Builder, array: Array) -> Items:
             index = rest, *index
         return getitem(builder, array, (position, *index))
 
-    return Items(size_of(builder, array), at, (array,))
+    return Items(size_of(builder, array), at, (array,), is_iterator=True)

@@ -4,9 +4,12 @@ import contextlib
 import itertools
 import linecache
 import math
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
+
+import numpy as np
 
 from nbgrad.core.dtypes import bool_, int64
 from nbgrad.core.dtypes import dtype as DType
@@ -16,11 +19,12 @@ from nbgrad.kernels.routines.bounds import Prover
 from nbgrad.kernels.routines.logic import Logic
 from nbgrad.kernels.routines.statements import Check, Fault, Repeat, Statement
 from nbgrad.kernels.routines.terms import FALSE, TRUE, Term, given, literal, term
-from nbgrad.ufuncs.language.constants import Constants
+from nbgrad.ufuncs.language.constants import LARGEST_TABLE, Constants
 from nbgrad.ufuncs.language.values import (
     Array,
     Memory,
     Mismatch,
+    Table,
     arrays_in,
     blend,
     describe,
@@ -55,6 +59,7 @@ class Builder:
         self.prover = Prover(self.logic)
         self.block: list[Statement] = []
         self.guard: Term = TRUE  # since the start of the innermost loop's turn
+        self.in_loops: Term = TRUE  # that each loop around here takes a turn
         self.frames: list[Any] = []
         self.path: list[Any] = []  # the instructions and the unrolled turns that led here
         self.work = 0  # the size of the routine so far, in instructions of the source
@@ -64,6 +69,7 @@ class Builder:
         self.allocations: dict[Any, Memory] = {}
         self.serials = itertools.count(1)
         self.on_store: Callable[[Memory, DType], None] = lambda memory, dtype: None
+        self.on_return: Callable[[Any], None] = lambda value: None  # from the kernel itself
 
     # Errors.
 
@@ -88,6 +94,8 @@ class Builder:
         found = at_least
         for each in values:
             if not is_scalar(each):
+                if isinstance(each, Array):
+                    self.dtype_of(each)
                 self.refuse(f"a number is needed here, not {describe(each)}{_advice(each)}")
             own = each.dtype if isinstance(each, Expr) else bool_ if type(each) is bool else int64
             found = promote_types(found, own)
@@ -100,8 +108,14 @@ class Builder:
             if value.dtype.is_floating_point and not dtype.is_floating_point and dtype is not bool_:
                 value = select(abs(value) < 2.0**63, value, -(2.0**63)).cast(int64)  # NaN too
             return term(value.cast(dtype))
-        if dtype is bool_ or dtype.is_floating_point:
-            return literal(bool(value) if dtype is bool_ else value, dtype)
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            self.refuse("this integer is too large even for a float: write math.inf")
+        if dtype is bool_:
+            return literal(bool(value), dtype)
+        if dtype.is_floating_point:
+            with np.errstate(over="ignore"):  # too large for a float32 is infinite
+                is_infinite = np.isinf(dtype.numpy.type(value))
+            return literal(value * math.inf if is_infinite else value, dtype)
         if not (math.isfinite(value) and -(2**63) <= value < 2**63):
             self.refuse(f"{value} does not fit an int64: write it as a float, or wrap it yourself")
         return term(literal(value).cast(dtype))
@@ -111,7 +125,9 @@ class Builder:
         return [self.cast(each, dtype) for each in values]
 
     def truth(self, value: Any) -> Term:
-        is_constant = value is None or isinstance(value, (tuple, str))
+        is_constant = value is None or (
+            isinstance(value, (tuple, str)) and type(value) is not Table
+        )
         return self.cast(bool(value) if is_constant else value, bool_)
 
     def integer(self, value: Any, role: str) -> Term:
@@ -188,11 +204,11 @@ class Builder:
         return counter
 
     @contextlib.contextmanager
-    def loop_body(self) -> Iterator[list[Statement]]:
-        outside = self.block, self.guard
-        self.block, self.guard = [], TRUE
+    def loop_body(self, guard: Expr, count: Expr) -> Iterator[list[Statement]]:
+        outside = self.block, self.guard, self.in_loops
+        self.block, self.guard, self.in_loops = [], TRUE, term(self.in_loops & guard & (count > 0))
         yield self.block
-        self.block, self.guard = outside
+        self.block, self.guard, self.in_loops = outside
 
     def for_each(self, shape: Sequence[Any], action: Callable[..., None], *index: Any) -> None:
         """Do something at every index into a shape."""
@@ -206,7 +222,7 @@ class Builder:
         else:
             count = self.cast(shape[0], int64)
             counter = self.counter_below(count)
-            with self.loop_body() as body:
+            with self.loop_body(self.guard, count) as body:
                 self.for_each(shape[1:], action, *index, counter)
             self.block.append(Repeat(self.guard, count, counter, body))
 
@@ -222,8 +238,8 @@ def plain(value: Any) -> Any:
 
 
 def _advice(value: Any) -> str:
-    if isinstance(value, Array):
+    if isinstance(value, (Array, Table)):
         return ": loop over its elements"
     if hasattr(value, "shape") or isinstance(value, list):
-        return ": pass tensors and large arrays as arguments"
+        return f": pass tensors and arrays of over {LARGEST_TABLE} elements as arguments"
     return ": use real numbers" if isinstance(value, complex) else ""

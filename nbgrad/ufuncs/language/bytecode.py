@@ -7,16 +7,17 @@ from typing import Any
 
 _REFUSED = {
     ("STORE_GLOBAL", "DELETE_GLOBAL"): "assign to a global: return the value instead",
-    ("MAKE_FUNCTION", "LOAD_CLOSURE", "LOAD_FAST_AND_CLEAR", "GET_YIELD_FROM_ITER"): (
+    ("MAKE_FUNCTION", "LOAD_FAST_AND_CLEAR"): (
         "have a comprehension or an inner function: write a loop, or define the function outside"
     ),
     ("STORE_DEREF", "DELETE_DEREF"): "assign to a closure's variable: return the value instead",
-    ("PUSH_EXC_INFO", "BEFORE_WITH"): "have try or with: test for the case with an if",
+    ("PUSH_EXC_INFO", "LOAD_SPECIAL"): "have try or with: test for the case with an if",
     ("YIELD_VALUE",): "yield: write the values to an output of guvectorize",
     ("IMPORT_NAME",): "import: do that at the top of the file",
     ("STORE_ATTR", "DELETE_ATTR"): "change an attribute: return the value instead",
-    ("BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET"): "make a dict or a set: use a tuple",
-    ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC"): "format a string: use a constant one",
+    ("BUILD_MAP", "BUILD_SET"): "make a dict or a set, or have keywords beside a *: use a tuple",
+    ("DELETE_SUBSCR",): "delete an item: copy the others to a local array",
+    ("FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "BUILD_TEMPLATE"): "format a string: use a constant one",
     ("UNPACK_EX",): "unpack into a starred name: use a slice",
     ("MATCH_CLASS", "MATCH_SEQUENCE", "MATCH_MAPPING"): "match a pattern: use if and elif",
 }
@@ -30,6 +31,8 @@ def obstacle_in(code: types.CodeType) -> tuple[int, str] | None:
         line = (instruction.positions and instruction.positions.lineno) or line
         if instruction.opname in _ADVICE:
             return line, f"a kernel cannot {_ADVICE[instruction.opname]}"
+        if (instruction.opname, instruction.arg) == ("RAISE_VARARGS", 2):
+            return line, "an exception in a kernel has no cause: leave out the `from`"
     if code.co_flags & (inspect.CO_VARKEYWORDS | inspect.CO_COROUTINE):
         return code.co_firstlineno, "a kernel cannot be async or take **keywords: name each one"
     return None
@@ -37,9 +40,11 @@ def obstacle_in(code: types.CodeType) -> tuple[int, str] | None:
 
 class Flow:
     def __init__(self, function: types.FunctionType) -> None:
-        from numba.core import analysis, compiler
+        from numba.core import analysis
 
-        self.blocks = compiler.run_frontend(function).blocks
+        from nbgrad.ufuncs.language.reader import blocks_of
+
+        self.blocks = blocks_of(function)
         self._join_headers(analysis.compute_cfg_from_blocks(self.blocks))
         graph = analysis.compute_cfg_from_blocks(self.blocks)
         uses = analysis.compute_use_defs(self.blocks)

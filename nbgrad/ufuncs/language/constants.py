@@ -1,15 +1,18 @@
 """The globals, closure cells and attributes that a kernel has built in."""
 
 import enum
+import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from nbgrad.jit.purity import is_same
+from nbgrad.ufuncs.language.values import Listed, Table
 
 LARGEST_TABLE = 256  # elements of a constant array or list
 _GONE = object()
+_LAZY_IMPORT: Any = getattr(types, "LazyImportType", ())  # new in Python 3.15
 
 
 def _snapshot(value: Any) -> Any:
@@ -24,9 +27,12 @@ def _snapshot(value: Any) -> Any:
 
 def as_constant(value: Any) -> Any:
     """A Python object as a value of the language."""
-    if isinstance(value, (np.ndarray, list)) and np.size(value) <= LARGEST_TABLE:
-        value = value.tolist() if isinstance(value, np.ndarray) else value
-        value = tuple(value) if isinstance(value, list) else value
+    if isinstance(value, _LAZY_IMPORT):
+        value = value.resolve()
+    if isinstance(value, np.ndarray) and value.size <= LARGEST_TABLE:
+        return Table(map(as_constant, np.asarray(value))) if value.ndim else value.item()
+    if isinstance(value, list) and len(value) <= LARGEST_TABLE:
+        return Listed(map(as_constant, value))
     if type(value) is tuple:
         return tuple(map(as_constant, value))
     if isinstance(value, (np.number, np.bool_)):

@@ -98,10 +98,10 @@ class Control:
     def _visit(self, label: int, path: Path) -> None:
         builder = self.builder
         builder.guard, self.variables = path.guard, dict(path.variables)
-        state = builder.block, builder.path[:], builder.frames[:]
+        state = builder.block, builder.in_loops, builder.path[:], builder.frames[:]
         with contextlib.suppress(DeadEnd):
             self.execute(label)
-        builder.block, builder.path, builder.frames = state
+        builder.block, builder.in_loops, builder.path, builder.frames = state
 
     def _region(self, labels: Iterable[int], waiting: Paths, header: int | None) -> Paths:
         """Follow some paths through some blocks. Those that leave them or go back are returned."""
@@ -166,7 +166,7 @@ class Control:
         work = builder.work
         while True:
             builder.work = work
-            with builder.loop_body() as body:
+            with builder.loop_body(entry.guard, count) as body:
                 paths = self._turn(header, Path(TRUE, start), items, counter)
             self.locate(header)
             ends = self._at_the_end(paths, start)

@@ -1,21 +1,37 @@
 """One call of a function: what each of its instructions does to the routine."""
 
+import annotationlib
 import builtins
 import functools
 import inspect
 import operator
+import re
 import types
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from nbgrad.jit.purity import is_trusted
+import numpy as np
+
+from nbgrad.core.dtypes import dtype as DType
+from nbgrad.jit.purity import is_atom, is_trusted
 from nbgrad.kernels.expr import Expr
 from nbgrad.ufuncs.language import arrays, library, prelude, scalars
 from nbgrad.ufuncs.language.builder import Builder, DeadEnd, KernelError, place_in
 from nbgrad.ufuncs.language.bytecode import Flow, obstacle_in
-from nbgrad.ufuncs.language.constants import as_constant
+from nbgrad.ufuncs.language.constants import LARGEST_TABLE, as_constant
 from nbgrad.ufuncs.language.control import Control
-from nbgrad.ufuncs.language.values import UNBOUND, Array, Items, Unsure, describe, is_scalar
+from nbgrad.ufuncs.language.declarations import RESULT, as_declared, declared_by
+from nbgrad.ufuncs.language.values import (
+    UNBOUND,
+    Array,
+    Items,
+    Listed,
+    Table,
+    Unsure,
+    describe,
+    is_scalar,
+    like,
+)
 
 _PURE_MODULES = "math", "numpy", "nbgrad", "operator", "numba"
 _cell_contents = operator.attrgetter("cell_contents")
@@ -27,25 +43,44 @@ def python_function(function: Any) -> Any:
     return getattr(function, "py_func", function)
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple) and not isinstance(value, Table)
+
+
 def refuse_at(function: types.FunctionType, problem: str) -> NoReturn:
     raise KernelError(problem + place_in(function.__code__, function.__code__.co_firstlineno))
 
 
-def inline(builder: Builder, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    """Lower a call of a Python function, and give its result."""
+def signature_of(function: types.FunctionType) -> inspect.Signature:
+    """Its annotations may name things that only a type checker has."""
+    lenient = annotationlib.Format.FORWARDREF
+    return inspect.signature(function, follow_wrapped=False, annotation_format=lenient)
+
+
+def inline(builder: Builder, called: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Lower a call of a Python function, or of one that Numba has wrapped, and give its result."""
+    function = python_function(called)
     if any(frame.function is function and frame.is_users for frame in builder.frames):
         builder.refuse(f"{function.__name__} calls itself: write the recursion as a loop")
-    bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    bound = signature_of(function).bind(*args, **kwargs)
     bound.apply_defaults()
-    frame = Frame(builder, function, [*map(as_constant, bound.arguments.values())])
+    arguments = {name: as_constant(value) for name, value in bound.arguments.items()}
+    frame = Frame(builder, function, [*arguments.values()], declared_by(called, arguments))
     result = frame.run()
     builder.frames.pop()
     return result
 
 
 class Frame(Control):
-    def __init__(self, builder: Builder, function: types.FunctionType, arguments: Sequence[Any]):
+    def __init__(
+        self,
+        builder: Builder,
+        function: types.FunctionType,
+        arguments: Sequence[Any],
+        declared: dict[str, Any],
+    ):
         self.builder, self.function, self.arguments = builder, function, arguments
+        self.declared = declared
         self.code, self.line = function.__code__, function.__code__.co_firstlineno
         self.is_users = function.__globals__ is not vars(prelude)
         builder.frames.append(self)
@@ -77,18 +112,19 @@ class Frame(Control):
     def execute(self, label: int) -> None:
         for instruction in self.flow.blocks[label].body:
             kind = type(instruction).__name__
-            if kind != "Del":
-                self.line = instruction.loc.line
-                self.builder.path.append(id(instruction))
-                self.builder.work += 1
-                self._perform(kind, instruction)
-                self.builder.path.pop()
+            self.line = instruction.loc.line
+            self.builder.path.append(id(instruction))
+            self._perform(kind, instruction)
+            self.builder.path.pop()
 
     def _perform(self, kind: str, instruction: Any) -> None:
         builder, get = self.builder, self.get
+        builder.work += kind != "Assign" or type(instruction.value).__name__ != "Var"
         match kind:
             case "Assign":
-                self.variables[instruction.target.name] = self._value(instruction.value)
+                self._assign(instruction.target, self._value(instruction.value))
+            case "Del":
+                self.variables[instruction.value] = UNBOUND
             case "SetItem":
                 self._setitem(
                     get(instruction.target), get(instruction.index), get(instruction.value)
@@ -100,16 +136,34 @@ class Frame(Control):
                     builder.truth(get(instruction.cond)), instruction.truebr, instruction.falsebr
                 )
             case "Return":
-                self.give(get(instruction.value))
+                value = as_declared(builder, get(instruction.value), self.declared.get(RESULT))
+                if builder.frames[0] is self:
+                    builder.on_return(value)
+                self.give(value)
             case "Raise":
-                error = instruction.exception and get(instruction.exception)
-                error = error() if isinstance(error, type) else error
-                if not isinstance(error, BaseException):
-                    builder.refuse("raise needs an exception, such as ValueError('what is wrong')")
-                builder.check(True, type(error), str(error))
-                raise DeadEnd
+                self._raise(instruction.exception and get(instruction.exception))
             case _:
                 builder.refuse(f"a kernel has no statement of the kind {kind}")
+
+    def _assign(self, target: Any, value: Any) -> None:
+        if isinstance(value, Items) and value.is_iterator and self.is_users and not target.is_temp:
+            self.builder.refuse("a variable cannot hold an iterator: write it in the `for` itself")
+        self.variables[target.name] = as_declared(
+            self.builder, value, self.declared.get(target.name)
+        )
+
+    def _raise(self, error: Any) -> NoReturn:
+        error = self.call(error) if isinstance(error, type) else error
+        if not isinstance(error, BaseException):
+            self.builder.refuse("raise needs an exception, such as ValueError('what is wrong')")
+        try:
+            type(error)(str(error))
+        except TypeError:
+            self.builder.refuse(
+                "an exception in a kernel must take one message, as ValueError does"
+            )
+        self.builder.check(True, type(error), str(error))
+        raise DeadEnd
 
     def get(self, variable: Any) -> Any:
         value = self.variables.get(variable.name, UNBOUND)
@@ -124,6 +178,8 @@ class Frame(Control):
 
     def _value(self, source: Any) -> Any:
         read = self.builder.constants.read
+        if type(getattr(source, "__dict__", {}).get("value")).__name__ == "UndefinedType":
+            self.builder.refuse(f"the name {source.name!r} is not defined")
         match type(source).__name__:
             case "Var":
                 return self.get(source)
@@ -137,8 +193,6 @@ class Frame(Control):
                 table = self.function.__globals__
                 if source.name in table and table[source.name] is source.value:
                     return read(table.get, source.name) if self.is_users else source.value
-                if type(source.value).__name__ == "UndefinedType":
-                    self.builder.refuse(f"the name {source.name!r} is not defined")
                 if self.is_users and hasattr(builtins, source.name):
                     read(table.get, source.name)  # a global may come to hide it
                 return source.value
@@ -147,9 +201,12 @@ class Frame(Control):
     def _expression(self, source: Any) -> Any:
         builder, get = self.builder, self.get
         match source.op:
-            case "binop" | "inplace_binop":
-                function = source.fn if source.op == "binop" else source.immutable_fn
-                return self._binary(function, get(source.lhs), get(source.rhs))
+            case "binop":
+                return self._binary(source.fn, get(source.lhs), get(source.rhs))
+            case "inplace_binop":
+                if isinstance(get(source.lhs), Listed):
+                    builder.refuse("a kernel cannot change a list: use a tuple, or a local array")
+                return self._binary(source.immutable_fn, get(source.lhs), get(source.rhs))
             case "unary":
                 return scalars.unary(builder, source.fn, get(source.value))
             case "call":
@@ -162,8 +219,10 @@ class Frame(Control):
                 return self._getitem(get(source.value), get(source.index))
             case "static_getitem":
                 return self._getitem(get(source.value), source.index)
-            case "build_tuple" | "build_list":
+            case "build_tuple" | "build_set":  # a set of constants, after `in`
                 return tuple(map(get, source.items))
+            case "build_list":
+                return Listed(map(get, source.items))
             case "exhaust_iter":
                 return library.unpacked(builder, get(source.value), source.count)
             case "getiter":
@@ -174,36 +233,62 @@ class Frame(Control):
                 return get(source.value)[source.op == "pair_second"]
             case "cast":
                 return get(source.value)
-            case "null" | "undef":
-                return None if source.op == "null" else UNBOUND
+            case "null":
+                return None
         builder.refuse(f"a kernel has no expression of the kind {source.op}")
 
     def _binary(self, function: Any, x: Any, y: Any) -> Any:
         builder = self.builder
         if function in (operator.is_, operator.is_not):
-            if isinstance(x, Expr) and y is not None:
-                builder.refuse("compare numbers with ==, not with `is`")
+            varies = any(isinstance(each, (Expr, Array, tuple)) for each in (x, y))
+            if varies and x is not None and y is not None:
+                builder.refuse("`is` is for None and other constants: compare numbers with ==")
             return function(x, y)
         if function is operator.contains:
-            found: Any = False
-            for each in library.unpacked(builder, x):
+            return self.call(prelude.contains, x, y)
+        if function in (operator.eq, operator.ne):
+            is_equal = self._equal(x, y)
+            if is_equal is not None:
+                return (
+                    is_equal
+                    if function is operator.eq
+                    else scalars.unary(builder, operator.not_, is_equal)
+                )
+        if function is operator.add and _is_sequence(x) and _is_sequence(y):
+            return like(x, x + y)
+        if (
+            function is operator.mul
+            and _is_sequence(x)
+            and isinstance(y, int)
+            and y <= LARGEST_TABLE
+        ):
+            return like(x, x * y)
+        return scalars.binary(builder, function, x, y)
+
+    def _equal(self, x: Any, y: Any) -> Any:
+        """For what is not arithmetic, or else None."""
+        builder = self.builder
+        if _is_sequence(x) and _is_sequence(y):
+            found: Any = len(x) == len(y) and isinstance(x, Listed) == isinstance(y, Listed)
+            for pair in zip(x, y):
                 found = scalars.binary(
-                    builder, operator.or_, found, self._binary(operator.eq, each, y)
+                    builder, operator.and_, found, self._binary(operator.eq, *pair)
                 )
             return found
-        if function is operator.add and isinstance(x, tuple) and isinstance(y, tuple):
-            return x + y
-        is_equality = function in (operator.eq, operator.ne)
-        if is_equality and not any(isinstance(each, (Expr, Array, tuple)) for each in (x, y)):
-            return bool(function(x, y))
-        return scalars.binary(builder, function, x, y)
+        if isinstance(x, DType) or isinstance(y, DType):
+            return library.dtype_named(builder, x) is library.dtype_named(builder, y)
+        if any(isinstance(each, (Expr, Array, Items, Table, np.ndarray)) for each in (x, y)):
+            return None
+        return bool(x == y)
 
     def _attribute(self, owner: Any, name: str) -> Any:
         builder = self.builder
-        if isinstance(owner, Array):
+        if isinstance(owner, (Array, Table)) or (isinstance(owner, tuple) and not self.is_users):
             return library.attribute(builder, owner, name)
-        if is_scalar(owner) or type(owner) in (tuple, Items) or not hasattr(owner, name):
-            advice = ": use a local array" if type(owner) is tuple else ""
+        if isinstance(owner, DType) and name == "type":
+            return owner.numpy.type
+        if is_scalar(owner) or type(owner) in (tuple, Listed, Items) or not hasattr(owner, name):
+            advice = ": use a local array" if isinstance(owner, tuple) else ""
             builder.refuse(f"{describe(owner)} has no attribute {name!r} in a kernel{advice}")
         if isinstance(owner, types.ModuleType) and owner.__name__.split(".")[0] in _PURE_MODULES:
             return as_constant(getattr(owner, name))
@@ -215,11 +300,15 @@ class Frame(Control):
         builder = self.builder
         if isinstance(owner, Array):
             return arrays.getitem(builder, owner, index)
+        if isinstance(owner, Table):
+            return arrays.table_item(builder, owner, index)
         if isinstance(owner, tuple):
-            return arrays.tuple_item(builder, tuple(map(as_constant, owner)), index)
+            return arrays.tuple_item(builder, like(owner, map(as_constant, owner)), index)
         if isinstance(owner, Items) and not self.is_users:
             return owner.at(index)
-        if isinstance(owner, dict) and not isinstance(index, (Expr, tuple)) and index in owner:
+        if isinstance(owner, Mapping):
+            if not is_atom(index) or index not in owner:
+                builder.refuse("the key of a dict must be a constant that is in it: use a tuple")
             return builder.constants.read(operator.getitem, owner, index)
         if (
             isinstance(owner, Expr)
@@ -245,9 +334,10 @@ class Frame(Control):
         except KernelError:
             raise
         except TypeError as error:
-            raise_from = error
-        problem = f"wrong arguments for {describe(function)} in a kernel: {raise_from}"
-        self.builder.refuse(problem)
+            problem = str(error)
+        if re.match(r"\S+\(\) ", problem):  # it would name a function of ours, and count wrongly
+            problem = " and ".join([f"it cannot take {len(args)} argument(s)", *map(repr, kwargs)])
+        self.builder.refuse(f"wrong arguments for {describe(function)} in a kernel: {problem}")
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         builder = self.builder
@@ -279,7 +369,7 @@ class Frame(Control):
         if isinstance(plain, types.FunctionType):
             home = plain.__globals__.get("__name__", "")
             if plain.__globals__ is vars(prelude) or not (is_trusted(home) and home != "builtins"):
-                return inline(builder, plain, *args, **kwargs)
+                return inline(builder, function, *args, **kwargs)
         builder.refuse(
             f"a kernel cannot call {describe(function)}: use math, NumPy's scalar functions or "
             "a plain Python function, or work it out beforehand and pass it as an argument"

@@ -21,6 +21,7 @@ from nbgrad.ufuncs.language.scalars import binary, costly, either, unary
 from nbgrad.ufuncs.language.values import Array, Items, describe, is_scalar
 
 type Function = Callable[..., Any]  # takes the builder first
+_MASKS = {"uint16": 2**16 - 1, "uint32": 2**32 - 1}  # no tensor has these, but an int64 holds them
 
 
 @operator_of(promote=INT_TO_FLOAT, derivative=[lambda g, x, out: g * out * special.digamma(x)])
@@ -41,7 +42,14 @@ def dtype_named(builder: Builder, name: Any) -> dtypes.dtype:
 
 
 def conversion(name: Any) -> Function:
-    return lambda builder, x: scalars.converted(builder, x, dtype_named(builder, name))
+    def convert(builder: Builder, x: Any) -> Any:
+        if isinstance(x, str) and x.lower().lstrip("+-") in ("inf", "infinity", "nan"):
+            x = float(x)
+        if (mask := _MASKS.get(getattr(name, "__name__", str(name)))) is not None:
+            return binary(builder, operator.and_, scalars.converted(builder, x, int64), mask)
+        return scalars.converted(builder, x, dtype_named(builder, name))
+
+    return convert
 
 
 def pointwise(function: Any) -> Function:
@@ -59,12 +67,8 @@ def pointwise(function: Any) -> Function:
 
 
 def _range(builder: Builder, *bounds: Any) -> Items:
-    start, stop, step = {1: (0, *bounds, 1), 2: (*bounds, 1)}.get(len(bounds), bounds)
-    count = arrays.count_of_range(builder, start, stop, step)
-    return Items(
-        count,
-        lambda at: binary(builder, operator.add, start, binary(builder, operator.mul, at, step)),
-    )
+    whole = {1: (0, *bounds, 1), 2: (*bounds, 1)}.get(len(bounds), bounds)
+    return arrays.items_of_range(builder, *whole)
 
 
 def _enumerate(builder: Builder, iterable: Any, start: Any = 0) -> Items:
@@ -73,7 +77,7 @@ def _enumerate(builder: Builder, iterable: Any, start: Any = 0) -> Items:
     def at(position: Any) -> Any:
         return binary(builder, operator.add, position, start), items.at(position)
 
-    return Items(items.count, at, (items,), items.is_tuple)
+    return Items(items.count, at, (items,), items.is_tuple, is_iterator=True)
 
 
 def _zip(builder: Builder, first: Any, *others: Any) -> Items:
@@ -82,7 +86,9 @@ def _zip(builder: Builder, first: Any, *others: Any) -> Items:
     for each in every[1:]:
         count = either(builder, builder.less(each.count, count), each.count, count)
     is_tuple = all(each.is_tuple for each in every)
-    return Items(count, lambda at: tuple(each.at(at) for each in every), every, is_tuple)
+    return Items(
+        count, lambda at: tuple(each.at(at) for each in every), every, is_tuple, is_iterator=True
+    )
 
 
 def _reversed(builder: Builder, iterable: Any) -> Items:
@@ -93,6 +99,7 @@ def _reversed(builder: Builder, iterable: Any) -> Items:
         lambda at: items.at(binary(builder, operator.sub, last, at)),
         (items,),
         items.is_tuple,
+        is_iterator=True,
     )
 
 
@@ -131,17 +138,53 @@ def _full(builder: Builder, shape: Any, fill_value: Any, dtype: Any = None) -> A
 
 
 def _array(builder: Builder, source: Any, dtype: Any = None) -> Array:
-    def elements(value: Any) -> list[Any]:
-        if isinstance(value, tuple):
-            return [element for each in value for element in elements(each)]
-        return [builder.cast(0, builder.dtype_of(value)) if isinstance(value, Array) else value]
-
-    found = builder.common(elements(source)) if dtype is None else dtype_named(builder, dtype)
+    elements = [
+        builder.cast(0, builder.dtype_of(each)) if isinstance(each, Array) else each
+        for each in arrays.flattened(source)
+    ]
+    found = builder.common(elements) if dtype is None else dtype_named(builder, dtype)
     return arrays.copy_of(builder, source, found)
 
 
-def _clip(builder: Builder, x: Any, low: Any, high: Any) -> Any:
-    for bound, clamp in ((low, piecewise.clamp_min), (high, piecewise.clamp_max)):
+def _limits(kind: Any) -> Function:
+    """`np.finfo` or `np.iinfo`."""
+
+    def limits(builder: Builder, name: Any) -> Any:
+        dtype = dtype_named(builder, name)
+        if dtype is dtypes.bool_ or dtype.is_floating_point != (kind is np.finfo):
+            raise TypeError(f"it does not describe {dtype.name}")
+        return kind(dtype.numpy)
+
+    return limits
+
+
+def _reciprocal(builder: Builder, x: Any) -> Any:
+    if not builder.common([x]).is_floating_point:
+        builder.refuse("NumPy rounds the reciprocal of an integer to zero: write 1 / x")
+    return binary(builder, operator.truediv, 1, x)
+
+
+def _sign(builder: Builder, x: Any) -> Any:
+    """NumPy's keeps a NaN, where a tensor's gives zero."""
+    (x,) = builder.alike([x], int64)
+    return either(builder, x != x, x, pointwise(arithmetic.sign)(builder, x))
+
+
+def _nan_to_num(
+    builder: Builder, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    (x,) = builder.alike([x])
+    if not x.dtype.is_floating_point:
+        return x
+    largest = float(np.finfo(x.dtype.numpy).max)
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    for is_replaced, value in ((x != x, nan), (x == math.inf, high), (x == -math.inf, low)):
+        x = either(builder, is_replaced, value, x)
+    return x
+
+
+def _clip(builder: Builder, x: Any, a_min: Any, a_max: Any) -> Any:
+    for bound, clamp in ((a_min, piecewise.clamp_min), (a_max, piecewise.clamp_max)):
         x = x if bound is None else pointwise(clamp)(builder, x, bound)
     return x
 
@@ -161,12 +204,19 @@ def _table() -> dict[Any, Function]:
         tuple: unpacked,
         slice: lambda builder, *bounds: slice(*bounds),
         bool: lambda builder, x: plain(builder.truth(x)),
-        divmod: lambda builder, x, y: tuple(map(plain, scalars.divided(builder, x, y))),
+        **dict.fromkeys(
+            (divmod, np.divmod), lambda b, x, y: tuple(map(plain, scalars.divided(b, x, y)))
+        ),
         min: _extreme(prelude.smaller),
         max: _extreme(prelude.larger),
         pow: _operator(operator.pow),
         np.where: either,
         np.clip: _clip,
+        np.sign: _sign,
+        np.reciprocal: _reciprocal,
+        np.nan_to_num: _nan_to_num,
+        np.finfo: _limits(np.finfo),
+        np.iinfo: _limits(np.iinfo),
         np.full: _full,
         np.array: _array,
         **dict.fromkeys((abs, np.abs), _operator(abs)),
@@ -188,6 +238,8 @@ def _table() -> dict[Any, Function]:
         np.int32,
         np.int64,
         np.uint8,
+        np.uint16,
+        np.uint32,
     ):
         table[kind] = conversion(kind)
     spellings = (
@@ -210,28 +262,42 @@ def _table() -> dict[Any, Function]:
 
 FUNCTIONS = _table()
 _METHODS = {
-    name: getattr(np, name) for name in ("sum", "prod", "mean", "min", "max", "copy", "dot")
+    name: getattr(np, name)
+    for name in (
+        "sum",
+        "prod",
+        "mean",
+        "min",
+        "max",
+        "argmin",
+        "argmax",
+        "any",
+        "all",
+        "copy",
+        "dot",
+    )
 }
 
 
-def attribute(builder: Builder, array: Array, name: str) -> Any:
+def attribute(builder: Builder, array: Any, name: str) -> Any:
+    """Of an array, or of a tuple that is taken as one."""
     match name:
         case "shape":
-            return array.shape
-        case "dtype":
+            return arrays.shape_of(builder, array)
+        case "dtype" if isinstance(array, Array):
             return builder.dtype_of(array)
         case "ndim":
-            return len(array.shape)
+            return len(arrays.shape_of(builder, array))
         case "size":
             return arrays.size_of(builder, array)
         case "flat":
             return arrays.elements_of(builder, array)
-        case "T":
+        case "T" if isinstance(array, Array):
             return array.but(
                 axes=array.axes[::-1], steps=array.steps[::-1], shape=array.shape[::-1]
             )
         case "fill":
             return functools.partial(operator.setitem, array, slice(None))
     if name not in _METHODS:
-        builder.refuse(f"an array in a kernel has no attribute {name!r}: write it out as a loop")
+        builder.refuse(f"{describe(array)} has no attribute {name!r} in a kernel: write a loop")
     return functools.partial(_METHODS[name], array)

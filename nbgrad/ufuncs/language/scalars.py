@@ -117,6 +117,7 @@ def _binary(builder: Builder, function: Any, x: Any, y: Any) -> Any:
         builder.integer(each, "an operand of a bitwise operator")
     if function in _BITWISE:
         return function(*builder.alike([x, y]))
+    builder.check(builder.less(y, 0), ValueError, "negative shift count")
     return _SHIFTS[function](*builder.alike([x, y], int64))
 
 

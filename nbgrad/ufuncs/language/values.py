@@ -4,7 +4,7 @@ Beside the kinds here, that is a term, a tuple of values, or any Python object a
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +75,24 @@ class Items:
     at: Callable[[Any], Any]
     sources: tuple[Any, ...] = ()
     is_tuple: bool = False
+    is_iterator: bool = False  # if so, Python would use it up
+
+
+class Listed(tuple[Any, ...]):
+    """A list, which cannot be changed."""
+
+
+class Table(tuple[Any, ...]):
+    """A constant NumPy array, as its rows."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *(self[0].shape if self and isinstance(self[0], Table) else ())
+
+
+def like(model: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
+    """A list and an array are held as tuples, but do not always behave as they do."""
+    return (type(model) if isinstance(model, (Listed, Table)) else tuple)(items)
 
 
 class Mismatch(Exception):
@@ -91,9 +109,10 @@ def describe(value: Any) -> str:
     if isinstance(value, Array):
         return f"a {len(value.shape)}-dimensional array of {value.dtype.name}"
     if isinstance(value, tuple):
-        return f"a tuple of {len(value)}"
+        kind = {Listed: "list", Table: "constant array"}.get(type(value), "tuple")
+        return f"a {kind} of {len(value)}"
     if isinstance(value, Items):
-        return "an iterator"
+        return "an iterator" if value.is_iterator else "a range"
     return "None" if value is None else getattr(value, "__name__", f"a {type(value).__name__}")
 
 
@@ -113,7 +132,7 @@ def map_scalars(value: Any, change: Callable[[Any], Any]) -> Any:
     if is_scalar(value):
         return change(value)
     if isinstance(value, tuple):
-        return tuple(map_scalars(each, change) for each in value)
+        return like(value, (map_scalars(each, change) for each in value))
     if isinstance(value, Array):
         return value.with_varying(map_scalars(value.varying, change))
     if isinstance(value, Unsure):
@@ -146,12 +165,12 @@ def blend(values: Sequence[Any], scalar: Callable[[Sequence[Any]], Any]) -> Any:
         model = blank(next(value for value, _ in pairs if value is not UNBOUND))
         return Unsure(*blend([(model, False) if p[0] is UNBOUND else p for p in pairs], scalar))
     for other in values:
-        if describe(other) != describe(first) or not isinstance(
-            other, (Expr, int, float, tuple, Array)
-        ):
+        if describe(other) != describe(first):
             raise Mismatch(f"{describe(first)} on one path and {describe(other)} on another")
+    if not isinstance(first, (Expr, int, float, tuple, Array)):
+        raise Mismatch(f"{describe(first)} on one path and a different one on another")
     if isinstance(first, tuple):
-        return tuple(blend(column, scalar) for column in zip(*values))
+        return like(first, (blend(column, scalar) for column in zip(*values)))
     if not isinstance(first, Array):
         return scalar(values)
     if len({(each.axes, len(each.starts)) for each in values}) > 1:
