@@ -8,7 +8,20 @@ Use it as ``import nbgrad as torch``.
 from math import e, inf, nan, pi
 from types import SimpleNamespace as _Namespace
 
-from nbgrad import autograd, backends, cuda, fft, func, linalg, nn, optim, special, testing, utils
+from nbgrad import (
+    autograd,
+    backends,
+    cuda,
+    fft,
+    func,
+    linalg,
+    nn,
+    optim,
+    optimize,
+    special,
+    testing,
+    utils,
+)
 from nbgrad._tensor import Tensor
 from nbgrad.autograd.anomaly_mode import is_anomaly_enabled
 from nbgrad.autograd.grad_mode import (
@@ -59,6 +72,8 @@ from nbgrad.core.layout import Size
 from nbgrad.core.promotion import can_cast, promote_types
 from nbgrad.func import vmap
 from nbgrad.graph import overrides as _overrides
+from nbgrad.interop.dlpack import from_dlpack, to_dlpack
+from nbgrad.interop.keywords import accept_numpy_keywords as _accept_numpy_keywords
 from nbgrad.jit import CaptureError, compile, explain
 from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
 from nbgrad.linalg.decompositions import pinverse
@@ -471,6 +486,7 @@ detach_ = _as_function(Tensor.detach_)
 # Where PyTorch's manual tells the authors of subclasses to find this.
 _C = _Namespace(DisableTorchFunctionSubclass=_overrides.without_interception)
 
+_accept_numpy_keywords(globals(), *map(vars, (Tensor, fft, linalg, special)))
 _overrides.overridable(
     function
     for namespace in (globals(), vars(nn.functional))

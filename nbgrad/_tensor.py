@@ -14,6 +14,7 @@ from nbgrad.core.spec import BATCHED, SPARSE
 from nbgrad.graph import batching, capture, mutation, overrides
 from nbgrad.graph.base import TensorBase, as_class, set_tensor_class, version_of
 from nbgrad.graph.families.maps import convert, copy_beside
+from nbgrad.interop import dlpack, numpy_protocols
 from nbgrad.linalg import decompositions, exponential, solving
 from nbgrad.linalg import products as matrix_products
 from nbgrad.ops import (
@@ -77,7 +78,8 @@ class Tensor(TensorBase):
     """
 
     __slots__ = ()
-    __array_priority__ = 1000  # so that a NumPy scalar on the left defers to us
+    # So that a masked array, or pandas' data, on the left of an operator defers to us.
+    __array_priority__, __pandas_priority__ = 1000, 5000
 
     def __new__(cls, *args: Any, device: Any = None) -> Tensor:
         return as_class(typed.construct(dtypes.get_default_dtype(), args, device), cls)
@@ -189,6 +191,12 @@ class Tensor(TensorBase):
     def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Any:
         return np.asarray(self.numpy(), dtype, copy=copy)
 
+    @property
+    def _numba_type_(self) -> Any:
+        from nbgrad.interop import numba_arrays  # only Numba asks, so it is loaded by now
+
+        return numba_arrays.type_of(self)
+
     def __repr__(self) -> str:
         with overrides.without_interception():
             if self._spec.flags & BATCHED:
@@ -198,6 +206,9 @@ class Tensor(TensorBase):
             return printing.tensor_repr(self)
 
     __torch_function__: Any = classmethod(subclasses.torch_function)
+    __array_ufunc__: Any = numpy_protocols.array_ufunc
+    __array_function__: Any = numpy_protocols.array_function
+    __dlpack__, __dlpack_device__ = dlpack.export, dlpack.device_of
     __bool__ = host.is_nonzero
     __getitem__ = indexing.getitem
     __setitem__ = indexing.setitem
@@ -230,6 +241,7 @@ class Tensor(TensorBase):
 
     # What the graph layer needs of operators that are defined above it.
     _copy_as, _copy_beside = convert, copy_beside
+    _array_beside = staticmethod(host.array_beside)
     _refresh = mutation.refresh
     _restride = restride
     _add_sparse = layouts.add_gradients

@@ -958,6 +958,7 @@ TESTED_ELSEWHERE = {
     "test_compile.py": "compile explain CaptureError",
     "test_kernels.py": "vectorize guvectorize KernelError",
     "test_memory.py": "data_ptr from_numpy numpy tolist",
+    "test_dlpack.py": "from_dlpack to_dlpack",
     "test_large.py": "get_num_threads set_num_threads",
     "test_printing.py": "set_printoptions",
     "test_serialization.py": "load save",

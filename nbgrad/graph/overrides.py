@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbgrad.graph.modes import mode
+from nbgrad.graph.naming import wrap_in_place
 
 _classes: set[type] = set()  # those with instances, and with `__torch_function__` not disabled
 _unchecked: list[Callable[..., Any]] = []
@@ -53,27 +54,13 @@ def admit(cls: type) -> None:
 
 
 def _add_check(function: Any) -> None:
-    code = function.__code__
-    original = types.FunctionType(
-        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
-    )
-    original.__kwdefaults__ = function.__kwdefaults__
-    original.__annotate__ = function.__annotate__
-    vars(original).update(vars(function))
-
     def checked(*args: Any, _parts: Any = None, **kwargs: Any) -> Any:
-        from_outside, from_inside, claimants, intercept = _parts
+        from_inside, from_outside, claimants, intercept = _parts
         if claimants(args) or (kwargs and claimants(kwargs.values())):
             return intercept(from_outside, args, kwargs)
         return from_inside(*args, **kwargs)
 
-    function.__wrapped__ = original  # for `inspect.signature`
-    function.__kwdefaults__ = {
-        **(function.__kwdefaults__ or {}),
-        "_parts": (function, original, claimants, intercept),
-    }
-    function.__code__ = checked.__code__.replace(co_freevars=code.co_freevars, co_name=code.co_name)
-    function.__defaults__ = None
+    wrap_in_place(function, checked, function, claimants, intercept)
 
 
 def claimants(arguments: Iterable[Any]) -> list[type]:

@@ -38,6 +38,12 @@ def as_operand(value: Any) -> Any:
     return next((kind(value) for kind in OF_NUMBER if isinstance(value, kind)), None)
 
 
+def is_array(value: Any) -> bool:
+    """Whether it is a NumPy array or pandas' data, which may stand beside a tensor."""
+    is_pandas = hasattr(value, "__pandas_priority__") and not isinstance(value, AnyTensor)
+    return is_pandas or isinstance(value, np.ndarray)
+
+
 def key_of(operand: Any) -> Key:
     return operand._spec if isinstance(operand, AnyTensor) else type(operand)
 
@@ -107,12 +113,16 @@ class Plans:
     def miss(self, operands: Sequence[Any], parameters: tuple[Any, ...] = ()) -> Any:
         """Run a call that the table does not have as it was spelled."""
         plain = [as_operand(operand) for operand in operands]
-        for given, operand in zip(operands, plain):
+        for position, operand in enumerate(plain):
             if operand is None:
-                raise TypeError(
-                    f"{self.name}(): expected a Tensor or a number, not {type(given).__name__}"
-                )
-            if isinstance(operand, AnyTensor) and operand._spec.flags & STALE:
+                given = operands[position]
+                tensors = [each for each in operands if isinstance(each, AnyTensor)]
+                if not (tensors and is_array(given)):
+                    raise TypeError(
+                        f"{self.name}(): expected a Tensor or a number, not {type(given).__name__}"
+                    )
+                plain[position] = tensors[0]._array_beside(given, tensors)
+            elif isinstance(operand, AnyTensor) and operand._spec.flags & STALE:
                 operand._refresh()
         return self.find([key_of(operand) for operand in plain], _frozen(parameters))(*plain)
 

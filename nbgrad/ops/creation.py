@@ -224,10 +224,7 @@ def new_tensor(
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A tensor that shares the memory of ``data``, and its history, where it can."""
     if isinstance(data, np.ndarray):
-        try:
-            data = host.from_numpy(data)
-        except ValueError:  # a layout that cannot be shared, but can be copied
-            data = host.from_data(data, None)
+        data = host.shared_or_copied(data)
     data = _shared_if_on_gpu(data)
     if isinstance(data, AnyTensor):
         return data.to(_destination(device), dtype)

@@ -30,7 +30,7 @@ def interface_of(self: Tensor) -> dict[str, Any]:
             "Can't get __cuda_array_interface__ on a tensor that is sparse, inside vmap or not on "
             f"CUDA (it is on {spec.device})"
         )
-    host.check_shareable(spec, "get __cuda_array_interface__", "")
+    host.check_shareable(self, "get __cuda_array_interface__", "")
     strides = tuple(stride * spec.dtype.itemsize for stride in spec.strides)
     return {
         "version": 3,
@@ -45,7 +45,10 @@ def interface_of(self: Tensor) -> dict[str, Any]:
 def from_interface(array: Any) -> Tensor:
     """A tensor over the memory of another library's array, which it keeps alive."""
     interrupt("it shares the memory of a CUDA array")
-    interface = array.__cuda_array_interface__
+    return from_description(array.__cuda_array_interface__, array)
+
+
+def from_description(interface: dict[str, Any], owner: object) -> Tensor:
     if interface.get("mask") is not None:
         raise NotImplementedError("a CUDA array with a mask cannot be a tensor")
     name, shape = interface["typestr"], layout.as_ints(interface["shape"], "shape")
@@ -66,4 +69,4 @@ def from_interface(array: Any) -> Tensor:
     if stream is not None:
         gpu.follow(stream)
     spec = spec_of(shape, spec.strides, dtype, gpu.where, READONLY if is_read_only else 0)
-    return make(spec, gpu.heap.borrow(address, spec.span * size, dtype.numpy, array))
+    return make(spec, gpu.heap.borrow(address, spec.span * size, dtype.numpy, owner))

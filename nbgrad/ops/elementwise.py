@@ -12,7 +12,7 @@ from nbgrad.core.promotion import common_dtype
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
-from nbgrad.graph.plans import as_operand, key_of
+from nbgrad.graph.plans import as_operand, is_array, key_of
 from nbgrad.ops.scalars import as_fill_value, as_real, check_fits, check_integer_operand
 from nbgrad.primitives import arithmetic, logic, piecewise
 from nbgrad.primitives.define import Operator
@@ -109,7 +109,9 @@ def pow_(self: Tensor, exponent: Any) -> Tensor:
 
 def power_operator(self: Tensor, exponent: Any) -> Tensor:
     operand = exponent if type(exponent) in dtypes.OF_NUMBER else as_operand(exponent)
-    return NotImplemented if operand is None else _power(self, operand)(self, operand)
+    if operand is None:
+        return arithmetic.power(self, exponent) if is_array(exponent) else NotImplemented
+    return _power(self, operand)(self, operand)
 
 
 def float_power(input: Any, exponent: Any, *, out: Tensor | None = None) -> Tensor:

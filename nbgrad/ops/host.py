@@ -13,10 +13,11 @@ from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import FROM_NUMPY, OF_NUMBER, bfloat16, float32
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import promote_types
-from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, SPARSE, ZERO, Spec, spec_of
+from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, SPARSE, TRACKING, ZERO, spec_of
 from nbgrad.graph.base import AnyTensor, alias, check_tensor, make
 from nbgrad.graph.capture import interrupt
 from nbgrad.graph.families.maps import convert
+from nbgrad.graph.forward import levels_of
 from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.plans import as_operand, refuse_sparse
@@ -49,6 +50,15 @@ def element_strides(shape: layout.Shape, in_bytes: Sequence[int], size: int) -> 
     return tuple(abs(stride) // size for stride in in_bytes)
 
 
+def plain_array(data: Any) -> NDArray:
+    """`np.asarray`, but it does not expose what a mask hides."""
+    if type(data) is np.ndarray:
+        return data
+    if isinstance(data, np.ndarray) and np.ma.is_masked(data):
+        raise ValueError("a tensor has no mask, so it cannot hold a masked array: use .filled()")
+    return np.asarray(data)
+
+
 def from_numpy(array: NDArray, /) -> Tensor:
     """A tensor over the array's own memory. If the array is read-only, so is the tensor."""
     interrupt("it shares the memory of a NumPy array, which tensor() would copy")
@@ -58,7 +68,7 @@ def from_numpy(array: NDArray, /) -> Tensor:
 def _over(array: NDArray) -> Tensor:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"expected np.ndarray (got {type(array).__name__})")
-    array = np.asarray(array)
+    array = plain_array(array)
     dtype = FROM_NUMPY.get(array.dtype) or dtype_of(array.dtype)
     if not array.dtype.isnative:
         raise ValueError(
@@ -75,6 +85,28 @@ def _over(array: NDArray) -> Tensor:
     return make(
         spec_of(shape, strides, dtype, HOST, 0 if array.flags.writeable else READONLY), storage
     )
+
+
+def shared_or_copied(array: NDArray) -> Tensor:
+    try:
+        return from_numpy(array)
+    except ValueError:  # a layout that cannot be shared, but can be copied
+        return from_data(array, None)
+
+
+def array_beside(data: Any, tensors: Sequence[Tensor]) -> Tensor:
+    """An array as the operand of an operator on these tensors, and on their device.
+
+    No version counter sees a write to an array, so it is copied if autograd might save it.
+    """
+    may_be_saved = mode.grad_enabled and any(
+        each._spec.flags & (TRACKING | BATCHED) for each in tensors
+    )
+    array = plain_array(data)
+    is_copied = may_be_saved or mode.recorder is not None
+    operand = from_data(array, None) if is_copied else shared_or_copied(array)
+    away = next((each._spec.device for each in tensors if each._spec.device is not HOST), None)
+    return operand if away is None else operand.to(away)
 
 
 def _shared_array(tensor: Tensor) -> NDArray:
@@ -120,22 +152,33 @@ def numpy(self: Tensor, *, force: bool = False) -> NDArray:
         raise TypeError(
             f"can't convert {spec.device} device type tensor to numpy: use .cpu() first"
         )
-    check_shareable(spec, "call numpy()", ".numpy()")
+    check_shareable(self, "call numpy()", ".numpy()")
     return _shared_array(self)
 
 
-def check_shareable(spec: Spec, action: str, call: str) -> None:
-    """Raise if another library would misread the memory, or a gradient would be lost."""
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether an operator on it would now have a gradient or a tangent."""
+    if mode.grad_enabled and refreshed(tensor)._spec.flags & GRAD:
+        return True
+    return mode.forward_enabled and tensor._tangents is not None and bool(levels_of([tensor]))
+
+
+def check_shareable(
+    tensor: Tensor, action: str, call: str, error: type[Exception] = RuntimeError
+) -> None:
+    """Raise if another library would misread the memory, or a derivative would be lost."""
+    spec = refreshed(tensor)._spec
+    if not spec.flags:
+        return
     for blocked, what, remedy in (
         (spec.flags & GRAD and mode.grad_enabled, "requires grad", "detach()"),
+        (is_differentiated(tensor), "has a forward-mode tangent", "detach()"),
         (spec.flags & CONJ, "has conjugate bit set", "resolve_conj()"),
         (spec.flags & NEG, "has negative bit set", "resolve_neg()"),
         (spec.flags & ZERO, "is a zero tensor, with no memory to share", "clone()"),
     ):
         if blocked:
-            raise RuntimeError(
-                f"Can't {action} on Tensor that {what}. Use tensor.{remedy}{call} instead."
-            )
+            raise error(f"Can't {action} on Tensor that {what}. Use tensor.{remedy}{call} instead.")
 
 
 def item(self: Tensor) -> Any:
@@ -177,7 +220,7 @@ def _unpacked(data: Any, found: set[DType], depth: int) -> Any:
         return values.reshape(()) if depth and values.size == 1 else values  # as PyTorch reads it
     if isinstance(data, (np.ndarray, np.generic)):
         found.add(dtype_of(data.dtype))
-        return data
+        return plain_array(data) if isinstance(data, np.ndarray) else data
     if isinstance(data, Sequence) and not isinstance(data, (str, bytes)):
         if depth >= layout.MAX_REDUCED_DIMS:
             raise ValueError(

@@ -12,7 +12,7 @@ from nbgrad.core.dtypes import INTEGER, bool_, int32, int64, uint8
 from nbgrad.core.spec import BATCHED
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.families.indexed import Style
-from nbgrad.graph.plans import refuse_float
+from nbgrad.graph.plans import is_array, refuse_float
 from nbgrad.ops import host
 from nbgrad.ops.scalars import as_fill_value
 from nbgrad.primitives import views
@@ -82,6 +82,8 @@ def _as_index(item: Any) -> Any:
     """An item of a key as a basic one, or as a tensor of indices or of booleans."""
     if item is None or item is ... or type(item) in (slice, int):
         return item
+    if not isinstance(item, AnyTensor) and is_array(item):
+        item = host.plain_array(item)
     if isinstance(item, np.ndarray) and item.dtype.kind == "u" and item.itemsize > 1:
         item = item.astype(np.int64)
     if isinstance(item, (list, tuple, range, np.ndarray, bool, np.bool_)):
@@ -184,7 +186,9 @@ def _without_leading_ones(value: Tensor, ndim: int) -> Tensor:
 
 
 def setitem(self: Tensor, key: Any, value: Any) -> None:
-    if isinstance(value, (np.ndarray, list, tuple)):
+    if not isinstance(value, (AnyTensor, float)) and (
+        isinstance(value, (list, tuple)) or is_array(value)
+    ):
         value = host.from_data(value, self._spec.dtype)
     items = key if type(key) is tuple else (key,)
     view = _basic_view(self, items)

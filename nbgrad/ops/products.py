@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nbgrad.core import layout
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.out import deliver
+from nbgrad.graph.plans import is_array
 from nbgrad.ops.creation import efficient_zeros
 from nbgrad.ops.mutating import in_place_of
 from nbgrad.primitives import products
@@ -23,11 +26,15 @@ def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor
 
 
 def matmul_operator(self: Tensor, other: Any) -> Tensor:
-    return _multiply(self, other) if isinstance(other, AnyTensor) else NotImplemented
+    if isinstance(other, AnyTensor):
+        return _multiply(self, other)
+    return np.matmul(self, other) if is_array(other) else NotImplemented
 
 
 def reflected_matmul_operator(self: Tensor, other: Any) -> Tensor:
-    return _multiply(other, self) if isinstance(other, AnyTensor) else NotImplemented
+    if isinstance(other, AnyTensor):
+        return _multiply(other, self)
+    return np.matmul(other, self) if is_array(other) else NotImplemented
 
 
 def _check_ranks(name: str, left: Tensor, right: Tensor, ranks: tuple[int, int]) -> None:

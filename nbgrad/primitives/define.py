@@ -15,7 +15,7 @@ from nbgrad.graph.mutation import Writes
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import compute_into
 from nbgrad.graph.overrides import claimants, intercept
-from nbgrad.graph.plans import as_operand
+from nbgrad.graph.plans import as_operand, is_array
 from nbgrad.kernels import complex_math
 from nbgrad.kernels.expr import Expr, call
 from nbgrad.kernels.values import Complex, cast
@@ -166,7 +166,7 @@ def python_operator(operator: Operator, name: str, *, reflected: bool = False) -
     def slowly(self: Tensor, other: Any) -> Any:
         if claimants((self, other)):
             return intercept(method, (self, other), {})
-        if as_operand(other) is None:
+        if as_operand(other) is None and not is_array(other):
             return NotImplemented
         return operator.primitive.miss((other, self) if reflected else (self, other))
 

@@ -1,5 +1,5 @@
-"""Loading data, and trading time for memory in the backward pass."""
+"""Loading data, sharing it, and trading time for memory in the backward pass."""
 
-from nbgrad.utils import checkpoint, data
+from nbgrad.utils import checkpoint, data, dlpack
 
-__all__ = ["checkpoint", "data"]
+__all__ = ["checkpoint", "data", "dlpack"]

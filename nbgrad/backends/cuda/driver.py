@@ -189,6 +189,11 @@ class RealGpu(Gpu):
             event = _Event(cu.CUstream(stream), cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             checked(cu.cuStreamWaitEvent(self.stream, event.handle, 0))
 
+    def lead(self, stream: int) -> None:
+        with self:
+            event = _Event(self.stream, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            checked(cu.cuStreamWaitEvent(cu.CUstream(stream), event.handle, 0))
+
     def mark(self, timed: bool, blocking: bool) -> Mark:
         flags = cu.CUevent_flags
         with self:

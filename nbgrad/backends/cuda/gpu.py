@@ -97,6 +97,10 @@ class Gpu(abc.ABC):
         """Make our later work wait for what another stream holds now."""
 
     @abc.abstractmethod
+    def lead(self, stream: int) -> None:
+        """Make another stream's later work wait for what ours holds now."""
+
+    @abc.abstractmethod
     def mark(self, timed: bool, blocking: bool) -> Mark:
         """Record an event after the work so far."""
 

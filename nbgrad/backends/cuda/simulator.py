@@ -111,7 +111,7 @@ class SimulatedGpu(Gpu):
     def synchronize(self, stream: int = 0) -> None:
         """A launch has ended when it returns, and freed memory is gone at once."""
 
-    drain = trim = follow = synchronize
+    drain = trim = follow = lead = synchronize
 
 
 class _Moment(Mark):

@@ -1,0 +1,1 @@
+"""The protocols by which NumPy, Numba and other libraries take tensors."""
