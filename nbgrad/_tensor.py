@@ -78,7 +78,7 @@ class Tensor(TensorBase):
     """
 
     __slots__ = ()
-    # So that a masked array, or pandas' data, on the left of an operator defers to us.
+    # So that pandas' data on the left of an operator or in a ufunc defers to us.
     __array_priority__, __pandas_priority__ = 1000, 5000
 
     def __new__(cls, *args: Any, device: Any = None) -> Tensor:
@@ -195,7 +195,7 @@ class Tensor(TensorBase):
     def _numba_type_(self) -> Any:
         from nbgrad.interop import numba_arrays  # only Numba asks, so it is loaded by now
 
-        return numba_arrays.type_of(self)
+        return numba_arrays.type_of(self._spec)
 
     def __repr__(self) -> str:
         with overrides.without_interception():

@@ -102,7 +102,11 @@ def test_copies(accel):
 
 @pytest.mark.parametrize("consume", [np.from_dlpack, from_dlpack])
 def test_what_would_be_misread_is_refused(consume):
-    for x in (nbgrad.efficient_zeros(2), nbgrad.tensor([1j]).conj(), nbgrad.tensor([1j]).conj().imag):
+    for x in (
+        nbgrad.efficient_zeros(2),
+        nbgrad.tensor([1j]).conj(),
+        nbgrad.tensor([1j]).conj().imag,
+    ):
         with pytest.raises(BufferError, match="Use tensor"):
             consume(x)
         assert consume(x, copy=True).tolist() == x.tolist()

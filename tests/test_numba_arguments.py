@@ -10,7 +10,7 @@ from helpers import assert_equal, double, leaf
 
 import nbgrad
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("error")]
 DATA = np.arange(6.0).reshape(2, 3)
 
 

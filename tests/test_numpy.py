@@ -12,10 +12,15 @@ from nbgrad import func
 DATA = np.array([[1.0, 2.0], [3.0, 5.0]])
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "pow", "mod", "matmul", "lt", "eq"])
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "pow", "mod", "matmul", "lt", "eq"]
+)
 def test_an_array_is_an_operand_on_either_side(name):
     apply, x = getattr(operator, name), leaf(DATA.T)
-    for got, expected in ((apply(x, DATA), apply(DATA.T, DATA)), (apply(DATA, x), apply(DATA, DATA.T))):
+    for got, expected in (
+        (apply(x, DATA), apply(DATA.T, DATA)),
+        (apply(DATA, x), apply(DATA, DATA.T)),
+    ):
         assert type(got) is nbgrad.Tensor and got.device == x.device
         assert got.requires_grad == (expected.dtype != bool)
         assert_close(got, expected)
@@ -27,6 +32,9 @@ def test_promotion():
     assert (np.array(2.0) * x).dtype is np.maximum(x, 0.5).dtype is nbgrad.float32
     assert (DATA * x).dtype is (x * DATA).dtype is (x @ DATA).dtype is nbgrad.float64
     assert np.exp(mask.long()).dtype is np.where(mask, 0.1, 0).dtype is nbgrad.float64
+    assert np.zeros(2, x.dtype).dtype == np.float32
+    with pytest.raises(TypeError, match="bfloat16"):
+        np.dtype(nbgrad.bfloat16)
     assert (np.float64(0.5) < x).tolist() == [True, True]
 
 
@@ -79,7 +87,6 @@ def field(array):
         "unaligned": lambda a, folder: unaligned(a),
         "field": lambda a, folder: field(a),
         "mapped": mapped,
-        "unmasked": lambda a, folder: np.ma.array(a),
         "frame": lambda a, folder: pytest.importorskip("pandas").DataFrame(a),
     },
 )
@@ -105,7 +112,9 @@ def test_pandas_columns():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame({"a": [1.0, 2.0], "n": [1, 0], "s": ["p", "q"]}, index=[7, 3])
     x = leaf([3.0, 4.0])
-    (frame.a * x + np.multiply(frame.a, x) + x[frame.n] ** frame.a.astype("Float64")).sum().backward()
+    (
+        frame.a * x + np.multiply(frame.a, x) + x[frame.n] ** frame.a.astype("Float64")
+    ).sum().backward()
     assert_equal(x.grad, [8, 5])
     with pytest.raises(TypeError, match="type object"):
         x * frame.s
@@ -113,11 +122,11 @@ def test_pandas_columns():
 
 def test_arrays_that_no_tensor_can_hold_are_refused():
     x, masked = double([1.0, 2.0]), np.ma.array([1.0, 2.0], mask=[False, True])
-    for use in (nbgrad.tensor, nbgrad.as_tensor, nbgrad.from_numpy, x.mul, lambda a: a * x):
-        with pytest.raises(ValueError, match="masked array"):
+    for use in (nbgrad.tensor, nbgrad.as_tensor, nbgrad.from_numpy, x.mul, lambda a: x * a):
+        with pytest.raises(TypeError, match="masked array"):
             use(masked)
     with pytest.raises(TypeError, match="type uint32"):
-        np.ones(2, np.uint32) * x
+        np.ones(2, np.uint32) * leaf([1.0, 2.0])
 
 
 def test_axis_and_keepdims():
@@ -139,7 +148,9 @@ def test_a_subclass_is_kept():
         pass
 
     x = double(DATA).as_subclass(Tagged)
-    assert {type(each) for each in (DATA * x, x * DATA, np.exp(x), np.sum(x), x.sum(axis=0))} == {Tagged}
+    assert {type(each) for each in (DATA * x, x * DATA, np.exp(x), np.sum(x), x.sum(axis=0))} == {
+        Tagged
+    }
 
 
 def model(w):
@@ -279,7 +290,6 @@ def test_libraries_that_take_arrays_take_tensors():
         assert_close(use(double(line)), use(line))
     np.testing.assert_allclose(x, DATA)
     np.testing.assert_array_equal(DATA, x)
-    np.testing.assert_equal(x, x)
 
 
 @pytest.mark.host

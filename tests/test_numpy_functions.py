@@ -67,7 +67,7 @@ OF_INTEGERS = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_
 
 def ufunc_call(module, name):
     first = "astype(x * 9, int)" if name in OF_INTEGERS else "x + 1" if name == "arccosh" else "x"
-    second = "K" if name in OF_INTEGERS else "v"
+    second = "K" if name in OF_INTEGERS else "y" if name == "vecmat" else "v"
     operands = ", ".join([first, second][: getattr(module, name).nin])
     return f"{'special.' * (module is not np)}{name}({operands})"
 
@@ -81,7 +81,7 @@ NAMES = vars(np) | {"special": scipy.special, "fft": np.fft, "K": np.array([1, 0
 
 def test_every_function_is_called():
     called = {call.partition("(")[0].rpartition(".")[2] for call in FUNCTION_CALLS}
-    assert {each.__name__ for each in FUNCTIONS} <= called | {"qr"}
+    assert {each.__name__ for each in FUNCTIONS} <= called
 
 
 @pytest.mark.parametrize("call", FUNCTION_CALLS + UFUNC_CALLS)

@@ -38,11 +38,15 @@ def test_derivatives_are_scipys_and_each_is_traced_once(traces):
 def test_minimize(method, second):
     f = Objective(rosenbrock)
     options = {second: getattr(f, second)} if second else {}
-    found = optimize.minimize(f.fun, [1.2, 0.8, 1.1], jac=f.jac, method=method, tol=1e-10, **options)
+    found = optimize.minimize(
+        f.fun, [1.2, 0.8, 1.1], jac=f.jac, method=method, tol=1e-10, **options
+    )
     np.testing.assert_allclose(found.x, 1, atol=1e-5)
 
 
-@pytest.mark.parametrize("count", [2, 10_000])  # reverse mode; forward, and too large for a constant
+@pytest.mark.parametrize(
+    "count", [2, 10_000]
+)  # reverse mode; forward, and too large for a constant
 def test_least_squares(count, traces):
     def residuals(p, t, *, y):
         return p[0] * np.exp(-p[1] * t) - y
@@ -67,7 +71,10 @@ def test_what_the_function_reads_may_change():
 
 def test_results_are_scipys_to_keep():
     f = Objective(lambda x: x.sum(), dtype=nbgrad.float32)
-    for result, expected in ((lambda: f.jac(POINT), np.ones(3)), (lambda: f.hess(POINT), np.zeros((3, 3)))):
+    for result, expected in (
+        (lambda: f.jac(POINT), np.ones(3)),
+        (lambda: f.hess(POINT), np.zeros((3, 3))),
+    ):
         result()[:] = 7
         np.testing.assert_array_equal(result(), expected, strict=True)
 

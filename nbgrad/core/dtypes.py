@@ -33,6 +33,12 @@ class dtype:
         """The type that arithmetic runs in: the 16-bit floats are only a way to store."""
         return float32 if self is float16 or self is bfloat16 else self
 
+    @property
+    def __numpy_dtype__(self) -> np.dtype[Any]:
+        if self is bfloat16:
+            raise TypeError("NumPy has no bfloat16")
+        return self.numpy
+
     def to_real(self) -> dtype:
         return {complex64: float32, complex128: float64}.get(self, self)
 

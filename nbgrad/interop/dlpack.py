@@ -47,6 +47,11 @@ def _check_stream(stream: Any, where: Device) -> None:
         raise ValueError(f"{where} has no stream {stream}. None means the default.")
 
 
+def _check_strided(tensor: Tensor) -> None:
+    if tensor._spec.flags & (SPARSE | BATCHED) or tensor.is_meta:
+        raise BufferError("Can't export a tensor that is sparse, inside vmap or on the meta device")
+
+
 def export(
     self: Tensor,
     *,
@@ -56,8 +61,7 @@ def export(
     copy: bool | None = None,
 ) -> Any:
     """A capsule over the tensor's memory. Work queued on ``stream`` from now on sees its values."""
-    if self._spec.flags & (SPARSE | BATCHED):
-        raise BufferError("Can't export a tensor that is sparse or inside vmap")
+    _check_strided(self)
     where = self._spec.device if dl_device is None else _device_at(dl_device)
     _check_stream(stream, where)
     is_moved = where is not self._spec.device
@@ -104,6 +108,7 @@ def from_dlpack(ext_tensor: Any, *, device: Any = None, copy: bool | None = None
     where = None if device is None else resolve_device(device)
     interrupt("it shares another library's memory by DLPack")
     if isinstance(ext_tensor, AnyTensor):  # which can share its version counter too
+        _check_strided(ext_tensor)
         hidden = ext_tensor._spec.flags & (CONJ | NEG | ZERO)
         tensor = ext_tensor.clone() if copy and hidden else ext_tensor
         host.check_shareable(tensor, "export", "", BufferError)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from numba import from_dtype, types
 from numba.core import cgutils, errors
-from numba.core.imputils import lower_constant
+from numba.core.imputils import lower_cast, lower_constant
 from numba.extending import NativeValue, models, register_model, unbox
 
 from nbgrad.core.devices import HOST
+from nbgrad.core.spec import READONLY, Spec
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -26,22 +27,31 @@ class TensorArray(types.Array):
         self.plain = types.Array(dtype, ndim, layout, readonly=readonly)
         super().__init__(dtype, ndim, layout, readonly=readonly, name=f"tensor as {self.plain}")
 
+    def copy(self, *given: Any, **changes: Any) -> Any:
+        """Numba asks for just this change when it meets a global, which `_refuse_global` is for."""
+        if not given and changes == {"readonly": True}:
+            return TensorArray(self.dtype, self.ndim, self.layout, True)
+        return self.plain.copy(*given, **changes)
+
 
 register_model(TensorArray)(models.ArrayModel)
 
 
-def type_of(tensor: Tensor) -> TensorArray:
-    if tensor._spec.device is not HOST:  # Numba then looks for `__cuda_array_interface__`
-        raise AttributeError(f"a tensor on {tensor.device} has no Numba type: use .cpu() first")
-    array = tensor.numpy()
-    flags = array.flags
-    layout = "C" if flags.c_contiguous else "F" if flags.f_contiguous else "A"
-    return _type(array.dtype, array.ndim, layout, not flags.writeable)
+@functools.lru_cache(maxsize=1024)
+def type_of(spec: Spec) -> TensorArray:
+    """Numba would hide an error from here, so what cannot be shared is refused by `_unbox`."""
+    if spec.device is not HOST:  # Numba then looks for `__cuda_array_interface__`
+        raise AttributeError(f"a tensor on {spec.device} has no Numba type: use .cpu() first")
+    is_fortran = spec.viewed(spec.shape[::-1], spec.strides[::-1]).contiguous
+    layout = "C" if spec.contiguous else "F" if is_fortran else "A"
+    return TensorArray(from_dtype(spec.dtype.numpy), spec.ndim, layout, bool(spec.flags & READONLY))
 
 
-@functools.cache
-def _type(dtype: Any, ndim: int, layout: str, readonly: bool) -> TensorArray:
-    return TensorArray(from_dtype(dtype), ndim, layout, readonly)
+@lower_cast(TensorArray, TensorArray)
+@lower_cast(TensorArray, types.Array)
+@lower_cast(types.Array, TensorArray)
+def _reinterpret(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+    return value
 
 
 @unbox(TensorArray)

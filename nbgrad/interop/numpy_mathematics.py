@@ -90,7 +90,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
     for is_outside, end, given in ((x < xp[0], fp[0], left), (x > xp[-1], fp[-1], right)):
         value = end if given is None else promoted(given, dtype=fp.dtype, beside=[fp])[0]
         result = value.where(is_outside, result)
-    return result
+    return x.where(x.isnan(), result)
 
 
 @implements(np.convolve)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from nbgrad.graph.base import AnyTensor
 from nbgrad.graph.plans import is_array
 from nbgrad.interop import numpy_mathematics, numpy_shapes, numpy_ufuncs  # noqa: F401 - they register
 from nbgrad.interop.numpy_fallback import run_in_numpy
-from nbgrad.interop.operands import as_dtype, promoted
+from nbgrad.interop.operands import as_dtype, promoted, tensors_in
 from nbgrad.interop.registry import FUNCTIONS
 from nbgrad.ops import host
 
@@ -59,9 +60,19 @@ def array_function(
         return result
     if func in _WRITERS:
         outs = (args[0] if args else kwargs.get(_WRITERS[func]),)
+    outs += tuple(each for each in args[_place_of_out(func)] if each is not None)
     result = run_in_numpy(f"{func.__module__}.{func.__name__}", func, args, kwargs, outs)
     is_like = func in _FACTORIES or func in _CONVERTERS
     return host.from_data(result, None).to(self.device) if is_like else result
+
+
+@functools.cache
+def _place_of_out(func: Any) -> slice:
+    """Where ``out`` is among the arguments, if it is given by position."""
+    for place, each in enumerate(inspect.signature(func).parameters.values()):
+        if each.name == "out" and each.kind is each.POSITIONAL_OR_KEYWORD:
+            return slice(place, place + 1)
+    return slice(0)
 
 
 def _converter(like: Tensor, func: Any) -> Callable[..., Tensor]:
@@ -84,6 +95,10 @@ def _attempt(
         kwargs = {key: value for key, value in kwargs.items() if not _says_nothing(key, value)}
     try:
         result = ours(*args, **kwargs)
+    except host.UnfitArrayError:
+        if any(map(host.is_differentiated, tensors_in([*args, *kwargs.values()]))):
+            raise
+        return NotImplemented
     except TypeError:
         if _takes(ours, args, kwargs):
             raise

@@ -29,11 +29,15 @@ NDArray = np.ndarray[Any, Any]
 _READS = "it reads a tensor's values, as item(), a branch on them or a mask does"
 
 
+class UnfitArrayError(TypeError):
+    """No tensor can hold the array."""
+
+
 def dtype_of(given: np.dtype[Any]) -> DType:
     dtype = FROM_NUMPY.get(given.newbyteorder("="))
     if dtype is None:
         known = ", ".join(each.name for each in FROM_NUMPY.values())
-        raise TypeError(
+        raise UnfitArrayError(
             f"can't convert np.ndarray of type {given}. The supported types are: {known}"
         )
     return dtype
@@ -55,7 +59,9 @@ def plain_array(data: Any) -> NDArray:
     if type(data) is np.ndarray:
         return data
     if isinstance(data, np.ndarray) and np.ma.is_masked(data):
-        raise ValueError("a tensor has no mask, so it cannot hold a masked array: use .filled()")
+        raise UnfitArrayError(
+            "a tensor has no mask, so it cannot hold a masked array: use .filled()"
+        )
     return np.asarray(data)
 
 
