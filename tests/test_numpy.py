@@ -38,6 +38,13 @@ def test_promotion():
     assert (np.float64(0.5) < x).tolist() == [True, True]
 
 
+def test_a_number_beyond_an_integer_dtype_does_not_wrap():
+    x = nbgrad.tensor([3, 200], dtype=nbgrad.uint8)
+    assert np.clip(x, -1, 100).tolist() == [3, 100] and np.clip(x, 5, 300).tolist() == [5, 200]
+    with pytest.raises(OverflowError, match="uint8"):
+        np.maximum(x, -1)
+
+
 def test_arrays_in_place_and_in_functions():
     x = same = double(DATA)
     x += DATA

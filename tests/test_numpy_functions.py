@@ -50,18 +50,22 @@ CALLS = """
     linspace(v[0], 2, 4) | linspace(0, v, 2, endpoint=False) | polyval(v, A) | polyval([1, 2], x)
     interp(x, [0.3, 0.5, 0.7], v) | interp(A, sort(v), K, -1, v[0]) | convolve(ravel(x), v)
     convolve(v[:2], v, "same") | convolve(v, K, "valid") | gradient(x) | gradient(x, 0.5, axis=0)
-    gradient(v, sort(x[0]), edge_order=2) | dot(x, v) | dot(A, x) | dot(2, x) | dot(x, stack([x, y]))
+    gradient(v, sort(x[0]), edge_order=2) | dot(x, v) | dot(A, x) | dot(2, x)
+    dot(x, stack([x, y]))
     vdot(x, A) | inner(x, y) | outer(x, K) | kron(x, v) | trace(x, 1) | tensordot(x, y)
     tensordot(x, A, (0, 1)) | einsum("ij,j", x, K, optimize=True) | einsum(x, [0, 1], A, [1, 2])
     cross(x, v) | cross(x, y, axis=0) | linalg.solve(s, v) | linalg.solve(stack([s, s, s]), x)
     linalg.inv(s) | linalg.det(s) | linalg.slogdet(s) | linalg.pinv(s[:2]) | linalg.cholesky(s)
     linalg.eigh(s).eigenvalues | linalg.eigvalsh(s) | linalg.svd(x).S | linalg.svdvals(x)
-    abs(linalg.qr(s).R) | linalg.matrix_power(s, -2) | linalg.multi_dot([x, A, v])
+    linalg.qr(s).R ** 2 | linalg.matrix_power(s, -2) | linalg.multi_dot([x, A, v])
     linalg.norm(x) | linalg.norm(x, 1, 0, True) | fft.fft(x, 4, 0) | fft.ifft(x) | fft.rfft(x)
     fft.irfft(x) | fft.fft2(x) | fft.ifft2(x) | fft.rfft2(x) | fft.irfft2(x) | fft.fftn(x)
-    fft.ifftn(x, norm="ortho") | fft.rfftn(x) | fft.irfftn(x) | fft.fftshift(x) | fft.ifftshift(x, 0)
+    fft.ifftn(x, norm="ortho") | fft.rfftn(x) | fft.irfftn(x) | fft.fftshift(x)
+    fft.ifftshift(x, 0)
 """
 FUNCTION_CALLS = [call.strip() for call in CALLS.replace("\n", "|").split("|") if call.strip()]
+# The others are one operator each, whose gradient is tested with it and need only be kept here.
+COMPOSITES = ("average", "median", "interp", "convolve", "pad", "linspace", "select", "full_like")
 OF_INTEGERS = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "invert")
 
 
@@ -102,7 +106,9 @@ def test_values_and_gradients_are_numpys(call, rng, monkeypatch):
         assert values(got).dtype == np.asarray(expected).dtype
         assert values(got).shape == np.shape(expected)
         np.testing.assert_allclose(values(got), expected, rtol=1e-10, atol=1e-13)
-        if values(got).dtype.kind in "fc":
+        if values(got).dtype.kind in "fc" and not call.startswith(COMPOSITES):
+            assert got.requires_grad or np.array_equal(high, low)
+        elif values(got).dtype.kind in "fc":
             weights = rng.normal(size=np.shape(expected))
             total, change = np.sum(np.real(got * weights)), 0
             if total.requires_grad:

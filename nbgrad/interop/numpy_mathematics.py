@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbgrad import fft, linalg
-from nbgrad.core.dtypes import INTEGER
+from nbgrad.core.dtypes import INTEGER, iinfo
+from nbgrad.graph.base import AnyTensor
 from nbgrad.interop.operands import axes_of, floating, inexact, one, promoted
 from nbgrad.interop.registry import FUNCTIONS, implements
 from nbgrad.ops import creation, einsum, joining, products, sequences, sorting, views
@@ -25,6 +26,10 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         if not (a_min is None and a_max is None):
             raise ValueError("clip() takes either a_min and a_max, or min and max")
         a_min, a_max = min, max
+    if isinstance(a, AnyTensor) and a.dtype.kind == INTEGER:  # a bound out of range does nothing
+        limits = iinfo(a.dtype)
+        a_min = None if type(a_min) is int and a_min < limits.min else a_min
+        a_max = None if type(a_max) is int and a_max > limits.max else a_max
     a, *bounds = promoted(a, *(each for each in (a_min, a_max) if each is not None))
     if not bounds:
         return a.clone()

@@ -109,7 +109,7 @@ def _attempt(
 def _says_nothing(keyword: str, value: Any) -> bool:
     """``out`` is dealt with here, and NumPy's own code passes defaults on by name."""
     is_default = (keyword == "where" and value is True) or (keyword == "dtype" and value is None)
-    return keyword == "out" or is_default or value is np._NoValue  # type: ignore[attr-defined]
+    return keyword == "out" or is_default or value is np._NoValue
 
 
 def _takes(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:

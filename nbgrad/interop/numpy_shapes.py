@@ -73,7 +73,6 @@ FUNCTIONS.update(
         np.ones_like: _like(1),
         np.copy: lambda a: a.clone(),
         np.astype: lambda x, dtype, *, copy=True: x.to(as_dtype(dtype), copy=copy),
-        np.ravel: lambda a, order="C": reshape(a, -1, order),
         np.matrix_transpose: lambda x: x.mT,
         np.swapaxes: lambda a, axis1, axis2: a.transpose(axis1, axis2),
         np.moveaxis: lambda a, source, destination: a.movedim(source, destination),
@@ -87,10 +86,7 @@ FUNCTIONS.update(
         np.dstack: _joined(arranging.dstack),
         np.column_stack: _joined(arranging.column_stack),
         np.unstack: lambda x, *, axis=0: x.unbind(axis),
-        np.hsplit: lambda ary, indices_or_sections: split(
-            ary, indices_or_sections, min(1, ary.ndim - 1)
-        ),
-        np.vsplit: lambda ary, indices_or_sections: list(ary.vsplit(indices_or_sections)),
+        np.vsplit: lambda ary, indices_or_sections: list(one(ary).vsplit(indices_or_sections)),
         np.flip: lambda m, axis=None: m.flip(axes_of(axis, m.ndim)),
         np.fliplr: lambda m: m.fliplr(),
         np.flipud: lambda m: m.flipud(),
@@ -110,7 +106,7 @@ FUNCTIONS.update(
 )
 
 
-def _as_matrices(m: Tensor) -> Tensor:
+def _as_matrices(m: Tensor) -> Any:
     return m.expand(len(m), -1) if m.ndim == 1 else m
 
 
@@ -124,6 +120,11 @@ def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     if order == "F":
         return transpose(transpose(a).reshape(_ints(shape)[::-1]))
     return a.reshape(_ints(shape)) if order == "C" else NotImplemented
+
+
+@implements(np.ravel)
+def ravel(a: Tensor, order: str = "C") -> Tensor:
+    return reshape(a, -1, order)
 
 
 @implements(np.squeeze)
@@ -177,6 +178,11 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return parts
 
 
+@implements(np.hsplit)
+def hsplit(ary: Any, indices_or_sections: Any) -> list[Tensor]:
+    return split(ary, indices_or_sections, min(1, np.ndim(ary) - 1))
+
+
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Tensor:
     return one(A).tile(_ints(reps))
@@ -214,7 +220,7 @@ def pad(array: Tensor, pad_width: Any, mode: Any = "constant", *, constant_value
 
 
 @implements(np.meshgrid)
-def meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+def meshgrid(*xi: Any, indexing: Any = "xy") -> tuple[Tensor, ...]:
     vectors = [each.reshape(-1) for each in together(*xi)]
     shapes = [
         each.shape

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbgrad.core.dtypes import FLOATING, INTEGER
 from nbgrad.interop import numpy_reductions
-from nbgrad.interop.operands import as_dtype, inexact, one, operands, promoted, together
+from nbgrad.interop.operands import as_dtype, floating, inexact, one, operands, promoted, together
 from nbgrad.linalg.products import vecdot
 from nbgrad.ops import elementwise, products
 from nbgrad.primitives import arithmetic, logic, special
@@ -127,7 +127,7 @@ _ACCUMULATE: dict[str, Function] = {
     "multiply": lambda x, axis: x.cumprod(axis),
     "maximum": lambda x, axis: x.cummax(axis).values,
     "minimum": lambda x, axis: x.cummin(axis).values,
-    "logaddexp": lambda x, axis: inexact(x)[0].logcumsumexp(axis),
+    "logaddexp": lambda x, axis: floating(x).logcumsumexp(axis),
 }
 
 

@@ -49,10 +49,21 @@ def operands(*values: Any, beside: Sequence[Tensor] = ()) -> list[Any]:
     return found
 
 
+def _are_alike(values: Sequence[Any], at_least: int) -> bool:
+    for each in values:
+        if not isinstance(each, AnyTensor) or each._spec.dtype is not values[0]._spec.dtype:
+            return False
+    return values[0]._spec.dtype.kind >= at_least
+
+
 def promoted(
     *values: Any, at_least: int = 0, dtype: DType | None = None, beside: Sequence[Tensor] = ()
 ) -> list[Tensor]:
     """Tensors of one dtype, of ``at_least`` a kind. Floats that no tensor decides are double."""
+    if not values:
+        raise ValueError("need at least one array")
+    if dtype is None and _are_alike(values, at_least):
+        return list(values)
     found = operands(*values, beside=beside)
     tensors = [each for each in found if isinstance(each, AnyTensor)]
     if dtype is None:
@@ -60,6 +71,8 @@ def promoted(
         kind = max(dtype.kind, at_least)
         if kind > INTEGER and all(each.dtype.kind <= INTEGER for each in tensors):
             dtype = dtypes.float64 if kind == FLOATING else dtypes.complex128
+    if dtype is dtypes.uint8 and any(type(each) is int and each < 0 for each in found):
+        raise OverflowError("a negative Python integer is out of bounds for uint8")
     where = next((each.device for each in (*tensors, *beside) if each.device is not HOST), HOST)
     return [
         each.to(dtype)
@@ -73,11 +86,11 @@ def inexact(*values: Any) -> list[Tensor]:
     return promoted(*values, at_least=FLOATING)
 
 
-def one(value: Any) -> Tensor:
+def one(value: Any) -> Any:
     return value if isinstance(value, AnyTensor) else promoted(value)[0]
 
 
-def floating(value: Any) -> Tensor:
+def floating(value: Any) -> Any:
     is_ready = isinstance(value, AnyTensor) and value._spec.dtype.kind >= FLOATING
     return value if is_ready else inexact(value)[0]
 
