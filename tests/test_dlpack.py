@@ -43,6 +43,14 @@ def test_torch_both_ways(dtype, torch):
         from_dlpack(theirs.new_zeros(2, dtype=torch.float8_e5m2))
 
 
+def test_tensors_of_the_two_libraries_do_not_mix(torch):
+    for x in (nbgrad.ones(2), nbgrad.nn.Parameter(nbgrad.ones(2))):
+        with pytest.raises(TypeError):
+            x * torch.ones(2)
+        with pytest.raises(TypeError, match="use from_dlpack"):
+            torch.exp(x)
+
+
 def test_jax_both_ways():
     pytest.importorskip("jax")
 

@@ -20,8 +20,18 @@ _lock = threading.Lock()
 
 def disabled(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """As a class's ``__torch_function__``, has its instances treated as plain tensors."""
+    refuse_pytorchs(func)
     with without_interception():
         return func(*args, **(kwargs or {}))
+
+
+def refuse_pytorchs(func: Any) -> None:
+    """PyTorch consults any ``__torch_function__``, and would do so again if we called it back."""
+    module = getattr(getattr(func, "__objclass__", func), "__module__", None) or ""
+    if module.partition(".")[0] == "torch":
+        raise TypeError(
+            f"PyTorch's {func.__name__}() cannot take a tensor of nbgrad's: use from_dlpack()"
+        )
 
 
 def takes_part(cls: Any) -> bool:

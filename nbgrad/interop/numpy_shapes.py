@@ -190,6 +190,8 @@ def tile(A: Any, reps: Any) -> Tensor:
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Tensor:
+    if np.ndim(repeats) and not isinstance(repeats, AnyTensor):  # so that no tensor is read
+        return _rearranging(np.repeat)(a, repeats, axis)
     values, axis = along(a, axis)
     counts = together(values, repeats)[1] if np.ndim(repeats) else int(repeats)
     return values.repeat_interleave(counts, axis)

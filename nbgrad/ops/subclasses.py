@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.graph.base import AnyTensor, as_class
 from nbgrad.graph.mutation import watch_view
-from nbgrad.graph.overrides import without_interception
+from nbgrad.graph.overrides import refuse_pytorchs, without_interception
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -37,6 +37,7 @@ def torch_function(
     cls: type[Any], func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None
 ) -> Any:
     """Run ``func`` as for plain tensors, and give the tensors that it returns this class."""
+    refuse_pytorchs(func)
     if not all(issubclass(cls, each) for each in types):
         return NotImplemented
     with without_interception():
