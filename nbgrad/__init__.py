@@ -19,6 +19,7 @@ from nbgrad import (
     linalg,
     nn,
     optim,
+    optimize,
     special,
     testing,
     utils,
@@ -73,6 +74,8 @@ from nbgrad.core.layout import Size
 from nbgrad.core.promotion import can_cast, promote_types
 from nbgrad.func import vmap
 from nbgrad.graph import overrides as _overrides
+from nbgrad.interop.dlpack import from_dlpack, to_dlpack
+from nbgrad.interop.keywords import accept_numpy_keywords as _accept_numpy_keywords
 from nbgrad.jit import CaptureError, compile, explain
 from nbgrad.kernels.cpu.pool import get_num_threads, set_num_threads
 from nbgrad.linalg.decompositions import pinverse
@@ -507,6 +510,7 @@ detach_ = _as_function(Tensor.detach_)
 # Where PyTorch's manual tells the authors of subclasses to find this.
 _C = _Namespace(DisableTorchFunctionSubclass=_overrides.without_interception)
 
+_accept_numpy_keywords(globals(), *map(vars, (Tensor, fft, linalg, special)))
 _overrides.overridable(
     function
     for namespace in (globals(), vars(nn.functional))
