@@ -18,6 +18,17 @@ from nbgrad.utils.data import DataLoader, workers
 
 Point = collections.namedtuple("Point", "x y")
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+
+
+@pytest.fixture(autouse=True)
+def forks_by_default():
+    """Most datasets here are local, which the other start methods cannot pickle."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
 
 class Computed(data.Dataset):
     def __init__(self, function, length=8):
@@ -218,7 +229,7 @@ class TestWorkers:
         nbgrad.manual_seed(0)
         assert len({*first, *second}) == 12 and epoch() == first and data.get_worker_info() is None
 
-    @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods()[:2])
+    @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
     def test_large_batches_arrive_whole(self, method):
         x = nbgrad.randn(6, 50_000)
         dataset = data.TensorDataset(x, x.bfloat16(), nbgrad.arange(6))

@@ -16,7 +16,7 @@ from nbgrad.kernels.expr import call, rewrite
 
 LENGTH = 4096  # every launch has one length, so that a function is compiled once
 BINARY = ["atan2", "fmod", "hypot", "pow"]
-UNARY = sorted(vecmath.FUNCTIONS.keys() - BINARY)
+UNARY = sorted(vecmath.FUNCTIONS.keys() - {*BINARY, "tgamma"})  # which is the C library's own
 BOUNDS = {  # in ulps, where that is not 2
     **dict.fromkeys(["asinh", "acosh", "atanh"], 3),
     **dict.fromkeys(["erfc", "erfcx", "erfinv", "erfcinv", "lgamma"], 5),

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 from types import ModuleType
+from typing import TypeAliasType
 
 ROOT = Path(__file__).resolve().parents[1]
 if __name__ == "__main__":
@@ -35,7 +36,8 @@ def public_names(module: ModuleType) -> set[str]:
         for name, value in vars(module).items()
         if hasattr(module, "__path__") or getattr(value, "__module__", None) == module.__name__
     ]
-    return {n for n in names if n[0] != "_" and not isinstance(getattr(module, n), ModuleType)}
+    hidden = ModuleType, TypeAliasType
+    return {n for n in names if n[0] != "_" and not isinstance(getattr(module, n), hidden)}
 
 
 def row(label: str, names: set[str]) -> str:
