@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import nbgrad
-from benchmarks import bench_autograd, bench_cuda, bench_programs, bench_startup, race
+from benchmarks import (
+    bench_autograd,
+    bench_checkpoints,
+    bench_cuda,
+    bench_programs,
+    bench_startup,
+    checkpoints,
+    race,
+)
 from benchmarks.cases import layers, matmul, operators, programs, transforms
 
 pytestmark = pytest.mark.host  # the cases and the race go through NumPy
@@ -67,6 +75,24 @@ def test_asv_skips_cuda_without_a_gpu(monkeypatch):
     monkeypatch.setattr(nbgrad.cuda, "is_available", lambda: False)
     with pytest.raises(NotImplementedError):
         bench_cuda.Operators().setup("add/small")
+
+
+def test_checkpoint_benchmarks_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bench_checkpoints, "MEGABYTES", 3)
+    saving, loading = bench_checkpoints.Save(), bench_checkpoints.Load()
+    saving.setup(), saving.peakmem_save(), saving.teardown()
+    loading.time_load(path := loading.setup_cache())
+    assert sum(tensor.nbytes for tensor in nbgrad.load(path).values()) == 3 << 20
+    assert all(checkpoints.sample(*turn, tmp_path / "file", 3)[0] for turn in checkpoints.TURNS)
+
+
+@pytest.mark.parametrize(
+    ("load", "passes"), [((1.1, 1030), True), ((1.3, 1030), False), ((1.1, 2000), False)]
+)
+def test_checkpoint_limits(load, passes):
+    samples = {turn: [(1.0, 0)] for turn in checkpoints.TURNS} | {("load", "nbgrad"): [load]}
+    assert checkpoints.report(samples, 1024) is passes
 
 
 def test_first_call_runs():

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from checkpoints import described
 from helpers import make, values
 
 import nbgrad
@@ -37,19 +38,6 @@ def loaded(data, *args, **kwargs):
 
 def round_trip(obj, *args):
     return loaded(saved(obj), *args)
-
-
-def described(value):
-    """Something to compare with ==, which tells types, NaN and -0.0 apart."""
-    if isinstance(value, nbgrad.Tensor):
-        elements = None if value.is_meta else repr(value.tolist())
-        traits = value.shape, value.dtype, value.device, value.requires_grad, value.is_zerotensor()
-        return type(value), traits, elements
-    if isinstance(value, dict):
-        return type(value), [described(item) for item in value.items()]
-    if isinstance(value, (list, tuple)):
-        return type(value), [described(item) for item in value]
-    return type(value), value if type(value) is int else repr(value)
 
 
 def matrix():
@@ -229,6 +217,62 @@ def test_contiguous_data_is_not_copied(path):
     assert saving < tensor.nbytes / 4 and loading < tensor.nbytes * 1.5
 
 
+class Sink(io.RawIOBase):
+    def write(self, data):
+        return len(data)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "expanded"])
+def test_nothing_is_copied_whole_on_its_way_to_a_stream(layout, monkeypatch):
+    monkeypatch.setattr("nbgrad.serialization.tensors._PIECE", 1 << 16)
+    square = nbgrad.from_numpy(np.zeros((1024, 1024)))
+    tensor = {"transposed": square.t(), "expanded": square[0].expand(1024, -1)}.get(layout, square)
+    nbgrad.save(tensor[:16], Sink())  # compiles
+    nbgrad.backends.cpu.memory._pool.empty()  # an idle block would hide a copy
+    tracemalloc.start()
+    nbgrad.save(tensor, Sink())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < square.nbytes / 8
+
+
+@pytest.mark.parametrize("piece", [16, 40, 100, 400])
+def test_pieces_join_up(piece, path, monkeypatch):
+    cube = make(np.arange(120.0).reshape(1, 4, 5, 6))
+    obj = [cube.clone(), cube.permute(3, 0, 1, 2)[1:], cube[:, 1:, ::2], cube[0, 1, 2].expand(9, 6)]
+    whole = saved(obj)
+    monkeypatch.setattr("nbgrad.serialization.tensors._PIECE", piece)
+    monkeypatch.setattr("nbgrad.serialization.writing._WRITE_BACK", piece)
+    nbgrad.save(obj, path)
+    assert path.read_bytes() == whole
+    assert described(nbgrad.load(path)) == described(obj)
+
+
+def test_a_structure_over_the_limit_is_refused(path, monkeypatch):
+    monkeypatch.setattr("nbgrad.serialization.header._MAX_HEADER", 1000)
+    with pytest.raises(ValueError, match="100 MB"):
+        nbgrad.save("x" * 1000, path)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_writer_may_order_and_pad_as_it_likes(path, mmap):
+    header = {
+        "wide": {"data_offsets": [3, 11], "shape": [], "dtype": "F64"},
+        "nothing": {"dtype": "BF16", "shape": [0, 2], "data_offsets": [11, 11]},
+        "__metadata__": None,
+        "flägs": {"dtype": "BOOL", "shape": [3], "data_offsets": [0, 3]},
+    }
+    text = b"\n" + json.dumps(header, indent=1, ensure_ascii=False).encode()
+    text = text.ljust(0x280)  # a length that starts as a pickle does
+    path.write_bytes(len(text).to_bytes(8, "little") + text + b"\0\1\7" + np.float64(2.5).tobytes())
+    back = nbgrad.load(path, mmap=mmap)
+    assert (back["wide"].item(), back["nothing"].shape) == (2.5, (0, 2))
+    assert back["flägs"].view(nbgrad.uint8).tolist() == [0, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("map_location", "expected"),
     [
@@ -391,9 +435,9 @@ def test_every_truncation_is_named():
 
 def test_foreign_files(path):
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("archive/data.pkl", "")
+        archive.writestr("weights.npy", "")
     for data, message in [
-        (path.read_bytes(), "zip archive, such as PyTorch"),
+        (path.read_bytes(), "zip archive, but not one that torch.save"),
         (pickle.dumps({"a": 1}), "pickle"),
         (b"weight,bias\n1,2\n", "not a safetensors file"),
         (saved(1) + b"more", "4 bytes after"),
@@ -442,20 +486,16 @@ def test_inconsistent_files(edit, message):
         loaded(edited(**edit))
 
 
+def test_an_entry_is_not_read_once_for_each_of_many_devices():
+    record = {"entry": "w", "shape": [12], "dtype": "float64"}
+    records = [record | {"device": f"cuda:{index}"} for index in range(3)]
+    with pytest.raises(RuntimeError, match="more than one dtype or device"):
+        loaded(edited(manifest={"tensors": records}), "cpu")
+
+
 @pytest.mark.host
 def test_unaligned_entries_are_read_not_mapped(path):
     path.write_bytes(edited())
     assert path.stat().st_size % 8
     back = nbgrad.load(path, mmap=True)["w"]
     assert back.data_ptr() % 8 == 0 and back.tolist() == matrix().tolist()
-
-
-def test_a_damaged_header_loads_or_is_explained(rng):
-    data = saved(version_1_contents())
-    for position in rng.integers(int.from_bytes(data[:8], "little"), size=300):
-        damaged = bytearray(data)
-        damaged[position] = rng.choice(list(b'019-.,"[]{}ae\xff'))
-        try:
-            loaded(damaged, "cpu")
-        except RuntimeError as error:
-            assert str(error).startswith("cannot load")

@@ -135,6 +135,10 @@ class MultiStepLR(_Decay):
         self.milestones = dict(Counter(milestones))  # `save` takes no Counter
         super().__init__(optimizer, gamma, last_epoch)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.milestones = dict(self.milestones)  # PyTorch saves a Counter
+
     def _decays(self, epoch: int) -> int:
         return sum(count for milestone, count in self.milestones.items() if milestone <= epoch)
 
@@ -346,6 +350,17 @@ class OneCycleLR(LRScheduler):
         self.total_steps, self.cycle_momentum = total_steps, cycle_momentum
         self._is_cosine = anneal_strategy == "cos"
         super().__init__(optimizer, last_epoch)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state = dict(state_dict)
+        if "_schedule_phases" in state:  # as PyTorch saves it
+            phases = state.pop("_schedule_phases")
+            state["_is_cosine"] = state.pop("_anneal_func_type") == "cos"
+            state["_turns"] = [
+                (0.0, phases[0]["start_lr"], phases[0]["start_momentum"]),
+                *((each["end_step"], each["end_lr"], each["end_momentum"]) for each in phases),
+            ]
+        super().load_state_dict(state)
 
     def get_lr(self) -> list[Rate]:
         epoch, turns = self.last_epoch, self._turns

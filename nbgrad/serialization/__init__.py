@@ -4,14 +4,21 @@ import json
 import os
 from typing import IO, Any
 
-from nbgrad.serialization import reading, structure, tensors, writing
+from nbgrad.serialization import pytorch, source, structure, tensors, writing
 from nbgrad.serialization.errors import BadFile, parsing, require
+from nbgrad.serialization.header import Safetensors, is_safetensors
 from nbgrad.serialization.locations import MapLocation, Placement
 
 __all__ = ["load", "save"]
 
 VERSION = 1
-_METADATA_KEY = "nbgrad"  # just one, since safetensors writes several in a random order
+_METADATA_KEY = "nbgrad"
+_FOREIGN: dict[bytes | tuple[bytes, ...], str] = {
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a bare pickle, which can run code.",
+    b"\x93NUMPY": "a NumPy array. Use numpy.load.",
+    b"\x1f\x8b": "a gzip file. Pass gzip.open(path).",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull.",
+}
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -42,19 +49,21 @@ def load(
     weights_only: bool | None = None,
     mmap: bool | None = None,
 ) -> Any:
-    """Read what `save` wrote, or any other safetensors file as a flat dict.
+    """Read what `save` or PyTorch's ``torch.save`` wrote, or any other safetensors file as a dict.
 
     Tensors return to the devices they were saved from, unless ``map_location`` gives one device
     for all, a dict from saved devices to new ones, or a function ``(cpu_tensor, saved_device)``
     that returns the tensor where it belongs. ``mmap`` maps a path's file copy-on-write instead of
-    reading it. Loading never runs code: ``weights_only=False`` permits that, but no file needs it.
+    reading it. Loading never runs a file's code, even with ``weights_only=False``.
     """
     for name, flag in (("weights_only", weights_only), ("mmap", mmap)):
         if flag is not None and not isinstance(flag, bool):
             raise TypeError(f"load(): {name} must be a bool or None, not {type(flag).__name__}")
     placement = Placement(map_location)
     try:
-        with reading.opened(f, mapped=bool(mmap)) as reader:
+        with source.opened(f, bool(mmap), _survey) as reader:
+            if isinstance(reader, pytorch.Checkpoint):
+                return reader.load(placement)
             if _METADATA_KEY not in reader.metadata:
                 whole = tensors.whole_entries(reader)
                 return dict(zip(reader.entries, tensors.unpack(whole, reader, placement)))
@@ -67,7 +76,22 @@ def load(
         raise RuntimeError(f"cannot load {label!r}: {error}") from None
 
 
-def _read_manifest(reader: reading.Reader) -> tuple[Any, list[tensors.Record]]:
+def _survey(file: source.Source) -> Safetensors | pytorch.Checkpoint:
+    opening = file.read(32)
+    if is_safetensors(opening):
+        return Safetensors(file)
+    if opening.startswith(pytorch.ZIP_MAGIC):
+        return pytorch.Archive(file)
+    if opening.startswith(b"\x80") and pytorch.STREAM_MAGIC in opening:
+        return pytorch.Stream(file)
+    problem = "it is not a safetensors file, nor one that torch.save wrote"
+    for magic, what in _FOREIGN.items():
+        if opening.startswith(magic):
+            raise BadFile(f"{problem}, and looks like {what}")
+    raise BadFile(f"{problem}: it starts with {opening[:16]!r}")
+
+
+def _read_manifest(reader: Safetensors) -> tuple[Any, list[tensors.Record]]:
     with parsing("manifest"):
         manifest = json.loads(reader.metadata[_METADATA_KEY])
         version = manifest["version"]

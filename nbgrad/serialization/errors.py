@@ -11,10 +11,12 @@ class BadFile(Exception):
 
 @contextlib.contextmanager
 def parsing(part: str) -> Iterator[None]:
-    """Blame the file for what goes wrong in a block that only interprets its JSON."""
+    """Blame the file for what goes wrong in a block that only interprets its contents."""
     try:
         yield
-    except LookupError as error:
+    except IndexError:
+        raise BadFile(f"its {part} is inconsistent: a value is missing") from None
+    except KeyError as error:
         raise BadFile(f"its {part} is inconsistent: missing or unknown {error}") from None
     except (ArithmeticError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise BadFile(f"its {part} is inconsistent: {error}") from None
@@ -27,6 +29,8 @@ def require(condition: object, problem: str) -> None:
 
 
 def naturals(values: Any, what: str) -> tuple[int, ...]:
-    if type(values) is not list or not all(type(n) is int and n >= 0 for n in values):
-        raise ValueError(f"expected non-negative integers for {what}, got {values!r:.80}")
+    for n in values if type(values) is list else [None]:
+        if type(n) is not int or not 0 <= n < 2**64:
+            found = n if type(n) is int and abs(n) < 2**256 else "something else"
+            raise ValueError(f"expected non-negative integers for {what}, got {found}")
     return tuple(values)

@@ -1,25 +1,29 @@
 """Tensors as records that view a file's entries. Records that view one entry share memory."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbgrad._tensor import Tensor
-from nbgrad.core import dtypes
+from nbgrad.core import dtypes, layout
 from nbgrad.core.devices import HOST, device
 from nbgrad.core.spec import BATCHED, CONJ, NEG, ZERO, Spec, spec_of
 from nbgrad.graph.base import alias, aliases_of, allocate, as_class, make, zero_tensor
 from nbgrad.graph.families.maps import convert
 from nbgrad.nn.parameter import Parameter
-from nbgrad.ops.host import host_values
-from nbgrad.serialization.errors import naturals, require
+from nbgrad.ops.host import NDArray, host_values
+from nbgrad.serialization.errors import BadFile, naturals, require
+from nbgrad.serialization.header import Entry, Safetensors
 from nbgrad.serialization.locations import Placement
-from nbgrad.serialization.reading import Reader
+from nbgrad.serialization.source import Contents
 from nbgrad.serialization.structure import Path, Place
-from nbgrad.serialization.writing import Entry
 
 _FLAGS = {"conj": CONJ, "neg": NEG, "zero": ZERO}
-_META = device("meta")
+META = device("meta")
+_PIECE = 16 << 20  # the most bytes that are rearranged, or fetched from a device, at once
 
 
 class Record(NamedTuple):
@@ -28,6 +32,15 @@ class Record(NamedTuple):
     offset: int = 0
     requires_grad: bool = False
     parameter: bool = False
+
+    def checked(self, held: int) -> Record:
+        """Itself, if it is safe over an entry of so many bytes: kernels trust its layout."""
+        dtype = self.spec.dtype
+        needed = (self.offset + self.spec.span) * dtype.itemsize if self.entry is not None else 0
+        require(needed <= held, f"a tensor needs {needed} bytes of the shorter {self.entry!r}")
+        is_float = dtype.kind >= dtypes.FLOATING
+        require(is_float or not self.requires_grad, f"{dtype} cannot require grad")
+        return self
 
     def to_json(self) -> dict[str, Any]:
         spec = self.spec
@@ -53,30 +66,39 @@ class _View(NamedTuple):
     offset: int
 
 
-def parse(fields: dict[str, Any], reader: Reader) -> Record:
-    """A record that is safe to use: kernels trust strides and offsets."""
+def checked_spec(
+    shape: layout.Shape,
+    strides: layout.Strides | None,
+    dtype: dtypes.dtype,
+    where: device,
+    flags: int = 0,
+) -> Spec:
+    layout.check_shape(shape)
+    require(strides is None or len(strides) == len(shape), f"{strides} are not strides of {shape}")
+    require(dtype.is_complex or not flags & CONJ, f"{dtype} has no conjugate")
+    require(dtype is not dtypes.bool_ or not flags & NEG, f"{dtype} has no negative")
+    return spec_of(shape, strides, dtype, where, flags)
+
+
+def parse(fields: dict[str, Any], reader: Safetensors) -> Record:
     shape = naturals(fields["shape"], "a shape")
     strides = naturals(fields["strides"], "strides") if "strides" in fields else None
-    require(strides is None or len(strides) == len(shape), f"{strides} are not strides of {shape}")
     (offset,) = naturals([fields.get("offset", 0)], "an offset")
     dtype, name = dtypes.BY_NAME[fields["dtype"]], fields["entry"]
     flags = sum(flag for key, flag in _FLAGS.items() if fields.get(key))
-    spec = spec_of(shape, strides, dtype, device(fields["device"]), flags)
-    requires_grad = bool(fields.get("requires_grad"))
-    require(dtype.is_complex or not flags & CONJ, f"{dtype} has no conjugate")
-    require(dtype is not dtypes.bool_ or not flags & NEG, f"{dtype} has no negative")
-    require(dtype.kind >= dtypes.FLOATING or not requires_grad, f"{dtype} cannot require grad")
+    spec = checked_spec(shape, strides, dtype, device(fields["device"]), flags)
     require((name is not None) == _has_values(spec), "only zero and meta tensors have no entry")
+    held = 0
     if name is not None:
         entry = reader.entries[name]
         require(entry.dtype is _stored_as(dtype), f"{name!r} holds {entry.dtype}, not {dtype}")
         require(dtype is entry.dtype or entry.shape[-1:] == (2,), f"{name!r} does not hold pairs")
-        needed = (offset + spec.span) * dtype.itemsize
-        require(needed <= entry.nbytes, f"a tensor needs {needed} bytes of the shorter {name!r}")
-    return Record(spec, name, offset, requires_grad, bool(fields.get("parameter")))
+        held = entry.nbytes
+    traits = bool(fields.get("requires_grad")), bool(fields.get("parameter"))
+    return Record(spec, name, offset, *traits).checked(held)
 
 
-def whole_entries(reader: Reader) -> list[Record]:
+def whole_entries(reader: Safetensors) -> list[Record]:
     """The records that a file from another writer implies."""
     return [
         Record(spec_of(entry.shape, None, entry.dtype, HOST), name)
@@ -84,14 +106,35 @@ def whole_entries(reader: Reader) -> list[Record]:
     ]
 
 
-def unpack(records: Sequence[Record], reader: Reader, placement: Placement) -> list[Tensor]:
+def _check_sharing(records: Sequence[Record]) -> None:
+    """An entry is read once for each dtype and device, so many would multiply the file's size."""
+    kinds: dict[str, tuple[dtypes.dtype, device]] = {}
+    for spec, name, *_ in records:
+        if name is not None and spec.numel:
+            kind = spec.dtype, spec.device
+            if kinds.setdefault(name, kind) != kind:
+                raise BadFile(f"it gives {name!r} more than one dtype or device")
+
+
+def _read(contents: Contents, name: str, spec: Spec) -> NDArray:
+    if not spec.numel:
+        return np.empty(0, spec.dtype.numpy)
+    values = contents.read(name, spec.dtype)
+    if spec.dtype is dtypes.bool_ and values.view(np.uint8).max() > 1:
+        np.not_equal(values.view(np.uint8), 0, out=values)  # kernels assume 0 or 1
+    return values
+
+
+def unpack(records: Sequence[Record], contents: Contents, placement: Placement) -> list[Tensor]:
+    _check_sharing(records)
     memories: dict[tuple[Any, ...], Tensor] = {}
     loaded = []
     for spec, name, offset, requires_grad, parameter in records:
         if name is not None:
-            key = name, spec.dtype, spec.device
+            key = name, spec.dtype, spec.device, not spec.numel
+            offset = offset if spec.numel else 0
             if key not in memories:
-                values = reader.read(name).view(spec.dtype.numpy)
+                values = _read(contents, name, spec)
                 flat = make(spec_of(values.shape, None, spec.dtype, HOST), values)
                 memories[key] = placement.moved(flat, spec.device)
             memory = memories[key]
@@ -138,7 +181,7 @@ def pack(places: Sequence[Place]) -> tuple[list[dict[str, Any]], dict[str, Entry
 
 
 def _has_values(spec: Spec) -> bool:
-    return not spec.flags & ZERO and spec.device is not _META
+    return not spec.flags & ZERO and spec.device is not META
 
 
 def _stored_as(dtype: dtypes.dtype) -> dtypes.dtype:
@@ -172,15 +215,28 @@ def _views(tensors: dict[int, Tensor]) -> Iterator[tuple[int, _View]]:
 
 
 def _entry(tensor: Tensor) -> Entry:
-    """The tensor's values, which are its own memory if that is plain and on the host."""
     spec = tensor._spec
-    if not _is_plain(spec):
-        tensor = convert(alias(tensor, spec.untracked), spec.form)
-    size = spec.dtype.itemsize
-    as_bytes = spec_of((spec.numel * size,), None, dtypes.uint8, spec.device)
-    data = host_values(make(as_bytes, tensor._storage, tensor._offset * size))
     stored = _stored_as(spec.dtype)
-    return Entry(stored, spec.shape if stored is spec.dtype else (*spec.shape, 2), data)
+    shape = spec.shape if stored is spec.dtype else (*spec.shape, 2)
+    return Entry(stored, shape, functools.partial(_pieces, alias(tensor, spec.untracked)))
+
+
+def _pieces(tensor: Tensor) -> Iterator[NDArray]:
+    """The bytes of its values in row-major order: its own memory, if plain and on the host."""
+    spec, size = tensor._spec, tensor._spec.dtype.itemsize
+    if spec.numel * size > _PIECE:
+        dim = next(dim for dim, length in enumerate(spec.shape) if length > 1)
+        length = spec.shape[dim]
+        step = max(1, _PIECE // (spec.numel // length * size))
+        for start in range(0, length, step):
+            shape = layout.replaced(spec.shape, dim, min(step, length - start))
+            offset = tensor._offset + start * spec.strides[dim]
+            yield from _pieces(make(spec.viewed(shape, spec.strides), tensor._storage, offset))
+    elif spec.numel:
+        if not _is_plain(spec):
+            tensor = convert(tensor, spec.form)
+        as_bytes = spec_of((spec.numel * size,), None, dtypes.uint8, spec.device)
+        yield host_values(make(as_bytes, tensor._storage, tensor._offset * size))
 
 
 def _is_top_key(path: Path) -> bool:

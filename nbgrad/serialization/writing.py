@@ -3,62 +3,65 @@
 import contextlib
 import errno
 import io
+import itertools
 import os
-import re
 import stat
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.layout import Shape
-from nbgrad.ops.host import NDArray
+from nbgrad.serialization.header import Entry, lay_out
 
-
-class Entry(NamedTuple):
-    dtype: DType
-    shape: Shape
-    data: NDArray  # contiguous bytes
+_WRITE_BACK = 8 << 20  # bytes
 
 
 def write(f: Any, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
-    import safetensors  # here, so that importing nbgrad does not pay for it
-
     is_path = isinstance(f, (str, os.PathLike))
     if not is_path and (isinstance(f, io.TextIOBase) or not hasattr(f, "write")):
         raise TypeError(f"save(): f must be a path or a binary file, not {type(f).__name__}")
-    specs = {
-        name: safetensors.TensorSpec(
-            dtype=dtype.name, shape=shape, data_ptr=data.ctypes.data, data_len=data.nbytes
-        )
-        for name, (dtype, shape, data) in entries.items()
-    }
-    try:
-        if not is_path:
-            _write_all(f, safetensors.serialize(specs, metadata))
-        elif os.path.exists(f) and not os.path.isfile(f):  # a pipe or a device must not be replaced
-            with open(f, "wb") as file:
-                _write_all(file, safetensors.serialize(specs, metadata))
-        else:
-            with _replacing(Path(os.path.realpath(f))) as temporary:
-                safetensors.serialize_file(specs, temporary, metadata)
-    except safetensors.SafetensorError as error:
-        # The library has one exception type, but callers expect OSError from a full disk.
-        if code := re.search(r"os error (\d+)", str(error)):
-            raise OSError(int(code[1]), os.strerror(int(code[1])), os.fspath(f)) from None
-        raise ValueError(
-            f"save(): {error}. The structure and plain values may take 100 MB: store long lists "
-            "and bytes as tensors."
-        ) from None
+    header, ordered = lay_out(entries, metadata)
+    pieces = itertools.chain([header], *(entry.pieces() for entry in ordered))
+    if not is_path:
+        _stream(f, pieces)
+    elif os.path.exists(f) and not os.path.isfile(f):  # a pipe or a device must not be replaced
+        with open(f, "wb") as file:
+            _stream(file, pieces)
+    else:
+        with _replacing(Path(os.path.realpath(f))) as temporary:
+            _store(temporary, pieces, len(header) + sum(entry.nbytes for entry in ordered))
 
 
-def _write_all(file: Any, data: bytes) -> None:
+def _stream(file: Any, pieces: Iterable[Any]) -> None:
+    for piece in pieces:
+        _write_all(file, piece)
+    file.flush()
+
+
+def _store(path: Path, pieces: Iterable[Any], size: int) -> None:
+    """Write through to the disk, which works meanwhile so that little is left to wait for."""
+    is_linux = sys.platform == "linux"
+    with open(path, "wb") as file:
+        if is_linux:
+            with contextlib.suppress(OSError):  # only for speed: a full disk fails the writes too
+                os.posix_fallocate(file.fileno(), 0, size)
+        started = 0
+        for piece in pieces:
+            file.write(piece)
+            if is_linux and (waiting := file.tell() - started) >= _WRITE_BACK:
+                # For pages that are not on the disk yet, this starts the writing and keeps them.
+                os.posix_fadvise(file.fileno(), started, waiting, os.POSIX_FADV_DONTNEED)
+                started += waiting
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _write_all(file: Any, data: Any) -> None:
     rest = memoryview(data)
     while rest:  # an unbuffered file may take only a part
         written = file.write(rest)
         rest = rest[written if isinstance(file, io.RawIOBase) else len(rest) :]
-    file.flush()
 
 
 @contextlib.contextmanager
@@ -68,22 +71,17 @@ def _replacing(target: Path) -> Iterator[Path]:
     exists = target.exists()
     if exists and not os.access(target, os.W_OK):  # a rename would ignore the file's permissions
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(target))
-    # A directory, because the library makes a temporary file of its own beside the one it writes.
+    # In a private directory, so that nobody can open it before it has the target's mode.
     with tempfile.TemporaryDirectory(prefix=".nbgrad-", dir=target.parent) as directory:
         temporary = Path(directory, "file")
         temporary.touch()  # to learn the mode that the umask gives a new file
         mode = stat.S_IMODE((target if exists else temporary).stat().st_mode)
         yield temporary
         temporary.chmod(mode)
-        _sync(temporary, os.O_WRONLY)
         temporary.replace(target)
     if os.name == "posix":  # elsewhere a directory cannot be opened
-        _sync(target.parent, os.O_RDONLY)
-
-
-def _sync(path: Path, access: int) -> None:
-    descriptor = os.open(path, access)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
