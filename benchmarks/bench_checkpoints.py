@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 
 import nbgrad
-from benchmarks.checkpoints import tensors_of
+
+from .checkpoints import tensors_of
 
 MEGABYTES = 1024
 

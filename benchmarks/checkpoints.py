@@ -21,7 +21,8 @@ from pathlib import Path
 import numpy as np
 
 import nbgrad
-from benchmarks.race import peak_megabytes
+
+from .race import peak_megabytes
 
 MOST_TIME = 1.2
 SLACK_SHARE, SLACK_MEGABYTES = 0.1, 32  # of memory, beyond the arrays
@@ -84,13 +85,10 @@ def report(samples, megabytes):
         print(f"{action} {library:18} {timing}, peak +{peaks[action, library]:.0f} MB")
     passes = True
     for action, needed in (("save", 0), ("load", megabytes)):
-        theirs = min(
-            s for (a, library), s in seconds.items() if a == action and library != "nbgrad"
-        )
-        ratio, extra = seconds[action, "nbgrad"] / theirs, peaks[action, "nbgrad"] - needed
-        print(
-            f"{action}: {ratio:.2f}x the library's time, {extra:+.0f} MB beside the {megabytes} MB"
-        )
+        ours = action, "nbgrad"
+        theirs = min(seconds[turn] for turn in TURNS if turn[0] == action and turn != ours)
+        ratio, extra = seconds[ours] / theirs, peaks[ours] - needed
+        print(f"{action}: {ratio:.2f}x the library's time, {extra:+.0f} MB beside the arrays")
         passes &= ratio <= MOST_TIME and extra <= SLACK_SHARE * megabytes + SLACK_MEGABYTES
     return passes
 

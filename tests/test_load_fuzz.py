@@ -151,6 +151,8 @@ def test_changed_pytorch_files_mean_what_they_do_to_pytorch(kind, rng, torch):
     for data, result in survivors(lambda: TORCH_MUTATIONS[kind](rng)):
         if any(tensor.numel() > 10_000 for tensor in tensors_in(result)):
             continue  # expanded, and too long to list
+        if re.search(r"index=\d{3}", repr(in_either(result))):
+            continue  # PyTorch wraps a device's index to 8 bits
         try:
             with torch.serialization.safe_globals([bytes]):
                 theirs = torch.load(io.BytesIO(data), "cpu", weights_only=True)

@@ -141,6 +141,8 @@ def test_sparse(torch, layout):
     ours, parameter = loaded(written(torch, [theirs, torch.nn.Parameter(theirs)]))
     assert ours.layout is parameter.layout is getattr(nbgrad, layout) and parameter.requires_grad
     assert ours.to_dense().tolist() == dense.tolist()
+    with pytest.raises(RuntimeError, match="cannot be checked on meta"):
+        loaded(written(torch, theirs), "meta")
 
 
 @pytest.mark.parametrize(

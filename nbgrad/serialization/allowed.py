@@ -218,7 +218,8 @@ class Allowed:
         elif type(target) is np.ndarray:
             _, shape, dtype, is_fortran, data = as_tuple(state, "an array's state")
             made = _array(data, dtype, shape, "F" if is_fortran is True else "C")
-            target.__setstate__((1, made.shape, made.dtype, is_fortran is True, bytes(data)))
+            checked: Any = 1, made.shape, made.dtype, is_fortran is True, bytes(data)
+            target.__setstate__(checked)
         else:
             typed(target, "what is given a state", OrderedDict)
             names = typed(state, "a state dict's attributes", dict).keys()
@@ -276,6 +277,8 @@ class Allowed:
         require(self.sparse_left >= 0, "sparse tensors claim more entries than it holds")
         if self.tensors is None:
             return values
+        if values.is_meta:
+            raise BadFile("a sparse tensor's indices cannot be checked on meta: load it on the CPU")
         options = {"device": values.device, "requires_grad": values.requires_grad}
         if count == 2:
             compressed, plain = indices
