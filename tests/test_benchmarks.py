@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import nbgrad
-from benchmarks.cases import layers, matmul, operators, programs, steps, transforms
 from benchmarks import (
     bench_autograd,
     bench_checkpoints,
@@ -18,6 +17,7 @@ from benchmarks import (
     checkpoints,
     race,
 )
+from benchmarks.cases import layers, matmul, operators, programs, steps, transforms
 
 pytestmark = pytest.mark.host  # the cases and the race go through NumPy
 

@@ -44,6 +44,7 @@ class Recorder(CpuBackend):
     widens_totals = CudaBackend.widens_totals
     multiplies_narrow_floats = CudaBackend.multiplies_narrow_floats
     has_host_libraries = CudaBackend.has_host_libraries
+    has_lanes = CudaBackend.has_lanes
     multiplies_windows = CudaBackend.multiplies_windows
 
     def __init__(self):

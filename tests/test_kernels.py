@@ -306,6 +306,16 @@ def test_no_nan_leaks_from_a_branch_not_taken(count):
             assert func.hessian(lambda x, f=f, p=p: f(x, p).sum())(x).isfinite().all()
 
 
+def test_an_infinite_slope_stays_with_its_own_input():
+    @guvectorize("(n),(),(),()->()")
+    def f(x, a, b, c, out):
+        for v in x:
+            out[0] += math.log(a) + v * b * c
+
+    a, b, c = leaf(0.0), leaf(2.0), leaf(3.0)
+    assert [g.item() for g in grad(f(double([1] * 5), a, b, c), (a, b, c))] == [math.inf, 15, 10]
+
+
 def test_a_derivative_by_hand():
     @vectorize
     def cube_root(x):

@@ -264,6 +264,8 @@ class NativeBackend(Backend):
     def product_stages(self, product: Product, argument_count: int, where: device) -> list[Stage]:
         """Empty if the product is to run as an ordinary reduction."""
 
+    has_lanes = False  # whether a routine may use a `lane_number`
+
     def lanes_for(self, routine: Routine, elements: int, sizes: Any, varying: Any) -> int:
         """How many elements of a batch to take as one, given the inputs that differ among them."""
         return 1

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 def sum_to_shape(tensor: Tensor, shape: layout.Shape) -> Tensor:
     """Undo a broadcast from ``shape``."""
     given = tensor._spec.shape
+    if given == shape:
+        return tensor
     padded = (1,) * (len(given) - len(shape)) + shape
     dims = tuple(dim for dim, size in enumerate(padded) if size != given[dim])
     if dims:

@@ -284,7 +284,7 @@ class ParameterDict(_Dict):
         return reversed(self._names)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
+        return self[key] if key in self else default
 
     def setdefault(self, key: str, default: Any = None) -> Any:
         if key not in self:

@@ -64,10 +64,8 @@ class Sweeps:
         tracked: tuple[int, ...],
     ) -> None:
         self.site, self.routine, self.keys, self.tracked = site, routine, untracked(keys), tracked
-        self.taping, self.outputs = (
-            taping(routine, tracked),
-            [Output(d, site.batch) for d in dtypes],
-        )
+        self.taping = taping(routine, tracked, site.backend.has_lanes and site.lanes == 1)
+        self.outputs = [Output(each, site.batch) for each in dtypes]
         self.word = self.taping.forward.outputs[-1].dtype
         self.most_words = site.setting.memory_limit // self.word.itemsize
         self._forward = functools.lru_cache(maxsize=32)(self._bind_forward)

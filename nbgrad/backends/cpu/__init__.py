@@ -20,6 +20,7 @@ from nbgrad.kernels.routines.statements import Routine
 
 class CpuBackend(NativeBackend):
     has_host_libraries = True
+    has_lanes = True
     multiplies_windows = True
 
     def allocate(self, length: int, dtype: DType, where: device) -> np.ndarray[Any, Any]:

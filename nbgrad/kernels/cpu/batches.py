@@ -19,21 +19,24 @@ class _BatchEmitter(Emitter):
 
     def __init__(self, build: Builder, lanes: int, flat: Routine, pattern: Pattern) -> None:
         self.slots = {buffer: slot for slot, buffer in enumerate(flat.buffers)}
-        self.pattern, self.width = pattern, lanes
+        self.pattern, self.lanes = pattern, lanes
         self.loaded = {each.result for each in flat.of_kind(Load)}
-        super().__init__(build, lanes, flat)
+        own = (node.detail for node in flat.nodes if node.op == "lane")
+        super().__init__(build, next(own, lanes), flat)
         self.starts: Sequence[Any] = ()
         self.sizes: dict[Expr, Any] = {}
         self.real: Any = None  # the lanes that do not just repeat the batch's last element
         self.status, self.exit = build.variable(WORD(0)), build.ir.append_basic_block("exit")
 
     def _is_interleaved(self, buffer: Buffer) -> bool:
-        return self.width > 1 and self.pattern.is_interleaved(self.slots[buffer])
+        return self.lanes > 1 and self.pattern.is_interleaved(self.slots[buffer])
 
     def varies(self, node: Expr) -> bool:
         if node.op == "read":
             return self._is_interleaved(node.detail)
-        return self.width > 1 and (node is ELEMENT or node in self.loaded)
+        if node.op == "lane":
+            return True
+        return self.lanes > 1 and (node is ELEMENT or node in self.loaded)
 
     def term(self, node: Expr) -> Any:
         if node.op == "read":
@@ -54,15 +57,15 @@ class _BatchEmitter(Emitter):
     def _addresses(self, buffer: Buffer, row: Any, offset: Any) -> Any:
         index = self.code.add(self.spread(row), self.spread(offset))
         if self._is_interleaved(buffer):
-            index = self.code.add(index, vector_of(WORD, range(self.width)))
+            index = self.code.add(index, vector_of(WORD, range(self.lanes)))
         distance = self.code.mul(index, self.spread(WORD(buffer.dtype.itemsize)))
         return self.code.add(self.spread(self.starts[self.slots[buffer]]), distance)
 
     def _all(self, mask: Any) -> Any:
-        return vector_of(BIT, [1] * self.width) if mask is None else mask
+        return vector_of(BIT, [1] * self.lanes) if mask is None else mask
 
     def _get(self, buffer: Buffer, row: Any, offset: Any, mask: Any) -> Any:
-        code, kind = self.code, ir.VectorType(element_type(buffer.dtype), self.width)
+        code, kind = self.code, ir.VectorType(element_type(buffer.dtype), self.lanes)
         if not is_vector(offset) and self._is_interleaved(buffer):
             address = code.ptrtoint(self._pointer(buffer, row, offset), WORD)
             return self.build.load(address, kind, mask)
@@ -71,7 +74,7 @@ class _BatchEmitter(Emitter):
         if is_vector(offset) or mask is not None:
             return self.build.gather(self._addresses(buffer, row, offset), kind, self._all(mask))
         value = ir.Constant(kind, None)
-        for lane in range(self.width):  # quicker than a gather
+        for lane in range(self.lanes):  # quicker than a gather
             element = code.load(self._pointer(buffer, self._lane(row, lane), offset))
             value = code.insert_element(value, element, INT32(lane))
         return value
@@ -85,7 +88,7 @@ class _BatchEmitter(Emitter):
             addresses = self._addresses(buffer, row, offset)
             self.build.scatter(addresses, self.spread(value), self._all(mask))
         else:
-            for lane in range(self.width):
+            for lane in range(self.lanes):
                 pointer = self._pointer(buffer, self._lane(row, lane), offset)
                 code.store(self._lane(value, lane), pointer)
 
@@ -108,14 +111,14 @@ class _BatchEmitter(Emitter):
             self.values[store.value],
         )
         with self.when(store.guard) as mask:
-            if self.width > 1 and self.slots[buffer] in self.pattern.shared:
+            if self.lanes > 1 and self.slots[buffer] in self.pattern.shared:
                 self._add_shared(
                     buffer, row, offset, self.code.and_(self._all(mask), self.real), value
                 )
                 return
             if store.adds:
                 old = self._get(buffer, row, offset, mask)
-                pair = map(self.spread, (old, value)) if self.width > 1 else (old, value)
+                pair = map(self.spread, (old, value)) if self.lanes > 1 else (old, value)
                 value = self.code.fadd(*pair)
             self._put(buffer, row, offset, mask, value)
 
@@ -128,7 +131,7 @@ class _BatchEmitter(Emitter):
             code.store(code.fadd(code.load(pointer), addend), pointer)
 
         if is_vector(row) or is_vector(offset):
-            with self.build.loop(0, self.width) as lane, code.if_then(self._lane(mask, lane)):
+            with self.build.loop(0, self.lanes) as lane, code.if_then(self._lane(mask, lane)):
                 add(lane, self._lane(value, lane))
             return
         value = code.select(mask, value, ir.Constant(value.type, None))
@@ -140,7 +143,7 @@ class _BatchEmitter(Emitter):
     def _clear(self, clear: Clear) -> None:
         """The lanes' rows lie one after another, or are interleaved."""
         code, (row, length, pitch) = self.code, self.of(clear.indices)
-        first, last = self._lane(row, 0), self._lane(row, self.width - 1)
+        first, last = self._lane(row, 0), self._lane(row, self.lanes - 1)
         count = code.add(code.sub(last, first), code.mul(length, pitch))
         nbytes = code.mul(count, WORD(clear.buffer.dtype.itemsize))
         pointer = code.bitcast(self._pointer(clear.buffer, first), BYTE.as_pointer())

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from nbgrad.core.dtypes import float32
 from nbgrad.kernels import vecmath
-from nbgrad.kernels.cpu.builder import WORD, Builder, suffix, vector_type
+from nbgrad.kernels.cpu.builder import WORD, Builder, suffix, vector_of, vector_type
 from nbgrad.kernels.cpu.vectors import Vectors
 from nbgrad.kernels.expr import Expr, call
 from nbgrad.kernels.instructions import BASIC, EXACT_FUNCTIONS, element_type, emit_basic
@@ -40,7 +40,9 @@ class Emitter:
         self.build, self.code, self.width, self.routine = build, build.ir, width, routine
         self.mask = mask  # of the lanes that are running, unless all are
         self.values: dict[Expr, Any] = {}
-        self.varying = influenced(routine, self.varies, controls=True)
+        self.varying = influenced(
+            routine, self.varies, lambda node: () if node.op == "pick" else node.args, controls=True
+        )
 
     def varies(self, node: Expr) -> bool:
         """Whether a term differs between lanes, even if its arguments do not."""
@@ -73,6 +75,10 @@ class Emitter:
         args = self.of(node.args)
         if node.op == "item":
             return args[0][node.detail]
+        if node.op == "lane":
+            return vector_of(WORD, range(self.width))
+        if node.op == "pick":
+            return self.code.extract_element(self.spread(args[0]), WORD(node.detail))
         if node.op == "routine":
             return self._nested(node, args)
         if node not in self.varying:

@@ -111,6 +111,16 @@ def size(name: Hashable) -> Term:
     return build("size", int64, (), name)
 
 
+def lane_number(count: int) -> Term:
+    """From 0, in a vector of at least so many lanes that all belong to one element of a batch."""
+    return build("lane", int64, (), 1 << (count - 1).bit_length())
+
+
+def in_lane(value: Expr, number: int) -> Term:
+    """One lane of a value that depends on a `lane_number`."""
+    return build("pick", value.dtype, [term(value)], number)
+
+
 TRUE, FALSE, ZERO = literal(True, bool_), literal(False, bool_), literal(0)
 ENDLESS = literal(2**63 - 1)  # the count of a `while` loop
 

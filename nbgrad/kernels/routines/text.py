@@ -54,8 +54,10 @@ class _Writer:
     def term(self, node: Expr) -> str:
         if node.op == "read":
             return f"{self.buffers[node.detail]}[{self.of(node.args[1:])}]{self.when(node.args[0])}"
-        if node.op in ("constant", "size"):
-            return repr(node.detail) if node.op == "constant" else f"size({node.detail!r})"
+        if node.op == "constant":
+            return repr(node.detail)
+        if node.op in ("size", "lane", "pick"):
+            return f"{node.op}[{node.detail!r}]({self.of(node.args)})"
         spelled = operation(node, [self.names[id(arg)] for arg in node.args])
         return f"{spelled}  # {GUARDED}" if node.detail is GUARDED else spelled
 

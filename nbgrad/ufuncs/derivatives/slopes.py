@@ -9,7 +9,7 @@ from nbgrad.core.dtypes import int64
 from nbgrad.graph.families.pointwise import Pointwise
 from nbgrad.graph.instance import OUT
 from nbgrad.graph.modes import mode
-from nbgrad.kernels.expr import Expr, select
+from nbgrad.kernels.expr import Expr, fma, select
 from nbgrad.kernels.routines.cleaning import pruned
 from nbgrad.kernels.routines.statements import Routine
 from nbgrad.kernels.routines.terms import Substitution, Term, build, literal, term
@@ -17,6 +17,7 @@ from nbgrad.kernels.routines.terms import Substitution, Term, build, literal, te
 # Finite functions whose slope can be infinite. Past a clamp, that must not make a zero into NaN.
 _STEEP = {"sqrt", "pow", "asin", "acos", "acosh", "hypot"}
 _FLAT = {"floor", "ceil", "trunc", "rint", "read"}
+_LINEAR = "linear"  # the detail of a derivative's product, which may be fused with a sum
 
 
 def supplied(rule: Any, arguments: Sequence[Expr], value: Expr) -> Term:
@@ -88,7 +89,7 @@ def times_slope(node: Expr, index: int, g: Expr, into: Any) -> Expr:
     elif op == "sqrt" or (op == "supplied" and node.detail.name in _STEEP):
         found = _unless_zero(g, _partial(node, index))
     else:
-        found = g * _partial(node, index)
+        found = build("mul", g.dtype, [term(g), term(_partial(node, index).cast(g.dtype))], _LINEAR)
     return term(found.cast(into))
 
 
@@ -135,6 +136,12 @@ def _spelled_out(node: Term) -> Expr:
             return node.args[1]
         case "scaled":
             return select(node.args[0] == 0, 0, node.args[0] * node.args[1])
+        case "add" if any(each.detail is _LINEAR for each in node.args):
+            rest, product = node.args if node.args[1].detail is _LINEAR else node.args[::-1]
+            return fma(product.args[0], product.args[1], rest)
+        case "neg" if node.args[0].detail is _LINEAR:
+            g, slope = node.args[0].args
+            return build("mul", node.dtype, [g, term(-slope)], _LINEAR)
         case "routine":
             return build("routine", node.dtype, node.args, without_rules(node.detail))
     return node

@@ -29,9 +29,18 @@ from nbgrad.ufuncs.derivatives.slopes import (
 
 
 class Tangents:
-    """``seed`` gives the tangent of a parameter or a read, or None. ``body`` does both jobs."""
+    """``seed`` gives the tangent of a parameter or a read, or None. ``body`` does both jobs.
 
-    def __init__(self, routine: Routine, seed: Callable[[Expr], Expr | None]) -> None:
+    ``confine`` may change what an operand adds to a term's tangent.
+    """
+
+    def __init__(
+        self,
+        routine: Routine,
+        seed: Callable[[Expr], Expr | None],
+        confine: Callable[[Expr, Expr], Expr] = lambda operand, share: share,
+    ) -> None:
+        self._confine = confine
         sources = (each for each in routine.nodes if each.op in ("read", "given"))
         self._known = {each: t for each in sources if (t := seed(each)) is not None}
         self._varied = influenced(routine, self._known.__contains__, passes_derivative)
@@ -51,7 +60,10 @@ class Tangents:
         if node.op == "select":
             return select(node.args[0], *map(self.of, node.args[1:]))
         varied = (pair for pair in smooth_operands(node) if pair[1] in self._varied)
-        terms = [times_slope(node, index, self.of(each), node.dtype) for index, each in varied]
+        terms = [
+            self._confine(each, times_slope(node, index, self.of(each), node.dtype))
+            for index, each in varied
+        ]
         return functools.reduce(operator.add, terms)
 
     def _block(self, loop: Repeat | None) -> list[Statement]:

@@ -24,7 +24,6 @@ from nbgrad.kernels.routines.statements import (
     read,
 )
 from nbgrad.kernels.routines.terms import (
-    FALSE,
     TRUE,
     ZERO,
     Substitution,
@@ -36,9 +35,9 @@ from nbgrad.kernels.routines.terms import (
     value_of,
 )
 from nbgrad.ufuncs.derivatives.adjoints import Ends, Reversal, cell_stores
+from nbgrad.ufuncs.derivatives.jacobians import Direction, in_lanes, in_turn
 from nbgrad.ufuncs.derivatives.saving import to_tape
 from nbgrad.ufuncs.derivatives.slopes import spelling_out, without_rules
-from nbgrad.ufuncs.derivatives.tangents import Tangents
 
 # With so few numbers to differentiate by, their tangents are carried and the tape is the Jacobian.
 MOST_DIRECTIONS, MOST_WITH_ARRAYS = 8, 2
@@ -181,7 +180,7 @@ def _by_steps(routine: Routine, ends: Ends) -> Taping:
     return Taping(_finished(forward), reverse, None, counting)
 
 
-def _by_jacobian(routine: Routine, ends: Ends) -> Taping | None:
+def _by_jacobian(routine: Routine, ends: Ends, has_lanes: bool) -> Taping | None:
     """For a few inputs and outputs. It needs no second sweep, and no memory for each step."""
     stores = {output: cell_stores(routine, output) for output in ends.seeds}
     shapes: Any = [[*map(value_of, each.shape)] for each in ends.gradients]
@@ -191,16 +190,17 @@ def _by_jacobian(routine: Routine, ends: Ends) -> Taping | None:
     if sum(map(math.prod, shapes)) > (MOST_WITH_ARRAYS if has_arrays else MOST_DIRECTIONS):
         return None
     tape, cells = _Tape(routine), [store for each in stores.values() for store in each or ()]
-    carrying, entries = routine, []
-    for buffer, shape in zip(ends.gradients, shapes):
-        for place in itertools.product(*map(range, shape)):
-            found = Tangents(carrying, functools.partial(_unit, buffer, place))
-            entries += [(buffer, place, cell, found.of(cell.value)) for cell in cells]
-            carrying = pruned(carrying.but(body=found.body, results=tuple(e[3] for e in entries)))
+    directions = [
+        Direction(buffer, place)
+        for buffer, shape in zip(ends.gradients, shapes)
+        for place in itertools.product(*map(range, shape))
+    ]
+    carry = in_lanes if has_lanes and not has_arrays and len(directions) > 1 else in_turn
+    carrying = carry(routine, directions, [cell.value for cell in cells])
     # Leaves that stand for the entries, some of which may be one term.
     pairs = tape.unpacked([given(each.dtype) for each in carrying.results], ZERO)
     body: list[Statement] = []
-    for (buffer, place, cell, _), (_, slope) in zip(entries, pairs):
+    for ((buffer, place), cell), (_, slope) in zip(itertools.product(directions, cells), pairs):
         g = read(ends.seeds[cell.buffer], cell.indices)
         share = select(g == 0, 0, g * slope).cast(buffer.dtype)
         body.append(Store(TRUE, ends.gradients[buffer], (*map(literal, place),), share, adds=True))
@@ -209,15 +209,8 @@ def _by_jacobian(routine: Routine, ends: Ends) -> Taping | None:
     return Taping(_finished(without_rules(forward)), tape.reverse(routine, ends, body), words, None)
 
 
-def _unit(buffer: Buffer, place: Sequence[int], node: Expr) -> Expr | None:
-    if node.op != "read" or node.detail is not buffer:
-        return None
-    tests = (index == at for index, at in zip(node.args[1:], place))
-    is_here = term(functools.reduce(operator.and_, tests, TRUE))
-    return None if is_here is FALSE else term(is_here.cast(node.dtype))
-
-
 @functools.lru_cache(maxsize=1024)
-def taping(routine: Routine, tracked: tuple[int, ...]) -> Taping:
+def taping(routine: Routine, tracked: tuple[int, ...], has_lanes: bool) -> Taping:
+    """If it ``has_lanes``, those of a vector are free for one element's use."""
     ends = Ends.of(routine, tracked)
-    return _by_jacobian(routine, ends) or _by_steps(routine, ends)
+    return _by_jacobian(routine, ends, has_lanes) or _by_steps(routine, ends)
