@@ -120,8 +120,9 @@ class Matmul(Instance):
         if addend is not None or g.dtype.is_complex or not (_is_usable(g) and _is_usable(other)):
             return None
         result = operand.form
-        if operand.ndim == 2 and operand.strides[0] == 1:  # as a transposed weight will want it
-            result = operand.fresh()
+        if (rank := operand.ndim) > 1 and operand.strides[-2] == 1:  # as its transpose will want it
+            order = rank - 2, rank - 1, *range(rank - 3, -1, -1)
+            result = result.viewed(result.shape, layout.strides_in_order(result.shape, order))
         factors = [
             self._operand(2, g, 0),
             self._operand(1 - index, other, 1 + saved.index(1 - index)),

@@ -233,7 +233,11 @@ class Resample(_OverPlanes):
     combine = staticmethod(_weighted_sum)
 
     def launch(self) -> Launch:
-        if not self.result.numel or math.prod(map(tap_count, self.every)) <= MOST_JOINT:
+        # Reading along the last dimension is dear, and need not be repeated for every new row.
+        rows, new_rows = (math.prod(taps[side] for taps in self.every[:-1]) for side in (1, 2))
+        repeats = new_rows >= 2 * rows and math.prod(self.result.shape[self.first :]) > SMALL_PLANE
+        count = math.prod(map(tap_count, self.every)) if self.result.numel else 0
+        if not count or (count <= MOST_JOINT and not (repeats and count > 1)):
             return super().launch()
         # Shrink first and grow last, with the last dimension's turn when the tensor is smallest.
         turns = sorted(

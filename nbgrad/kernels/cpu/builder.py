@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from nbgrad.core.dtypes import dtype as DType
+from nbgrad.kernels.cpu import target
 from nbgrad.kernels.instructions import close_loop, element_type
 
 BIT, BYTE, INT32, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
@@ -121,6 +122,29 @@ class Builder:
         else:
             name = f"llvm.masked.store.{suffix(value.type)}.p0"
             self.call(name, ir.VoidType(), value, pointer, INT32(1), mask)
+
+    def masks_if(self, is_short: Any, masks: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Emit the caller's code with some masks, and again with none for when they are full."""
+        if target.HAS_CHEAP_MASKS:
+            yield masks
+            return
+        with self.ir.if_else(is_short, likely=False) as (short, whole):
+            with short:
+                yield masks
+            with whole:
+                yield [None] * len(masks)
+
+    def update(self, places: Sequence[Any], values: Sequence[Any], masks: Any, adds: Any) -> None:
+        """Store some vectors, or if ``adds`` holds add them to what is there."""
+        code, totals = self.ir, [*map(self.variable, values)]
+        with code.if_then(adds):
+            for at, value, mask, total in zip(places, values, masks, totals):
+                code.store(self.plus(self.load(at, value.type, mask), value), total)
+        for at, mask, total in zip(places, masks, totals):
+            self.store(at, code.load(total), mask)
+
+    def plus(self, a: Any, b: Any) -> Any:
+        return (self.ir.add if isinstance(a.type.element, ir.IntType) else self.ir.fadd)(a, b)
 
     def prefetch(self, address: Any) -> None:
         """Start reading a cache line. Any address will do, as this never faults."""

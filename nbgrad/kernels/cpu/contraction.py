@@ -113,9 +113,10 @@ class _Contraction:
                 else:
                     self._pack_along(right, depth, masks)
                 left = build.advance(self.left, column, self.left_column)
-                with build.loop(0, rows, tiling.height) as row:
-                    sums = self._multiply(left, row, rows, depth, masks)
-                    self._add(sums, row, rows, column, masks, adds)
+                for each in build.masks_if(build.less(width, tiling.width), masks):
+                    with build.loop(0, rows, tiling.height) as row:
+                        sums = self._multiply(left, row, rows, depth, each)
+                        self._add(sums, row, rows, column, each, adds)
         if tiling.writing == ACROSS:
             self._write_across(rows, columns)
         elif tiling.writing != ALONG:
@@ -129,6 +130,10 @@ class _Contraction:
         vectors = []
         for start, mask in zip(self.starts, masks):
             first = build.advance(address, start, stride if step is None else step * self.size)
+            if step == 1:
+                vectors.append(build.load(first, self.kind, mask))
+                continue
+            mask = mask or build.first_lanes(lanes, lanes)
             if step is None:
                 vectors.append(build.gather(build.spaced(first, stride, lanes), self.kind, mask))
                 continue
@@ -192,15 +197,9 @@ class _Contraction:
                     code.store(multiply_add(build, a, b, code.load(total)), total)
         return [[code.load(total) for total in totals] for totals in sums]
 
-    def _plus(self, a: Any, b: Any) -> Any:
-        return (self.build.ir.fadd if self.tiling.dtype.is_floating_point else self.build.ir.add)(
-            a, b
-        )
-
     def _add(self, sums: Any, top: Any, rows: Any, column: Any, masks: Any, adds: Any) -> None:
         """Put a block in the result, or in the totals. If it ``adds``, to what is there."""
         build = self.build
-        earlier = [build.ir.and_(mask, build.splat(adds, self.lanes)) for mask in masks]
         for i, totals in enumerate(sums):
             row = build.add(top, i)
             with build.ir.if_then(build.less(row, rows), likely=True):
@@ -210,9 +209,7 @@ class _Contraction:
                 else:
                     first = self._within(self.totals, row)
                 places = [build.add(first, start * self.size) for start in self.starts]
-                olds = [build.load(at, self.kind, mask) for at, mask in zip(places, earlier)]
-                for at, old, total, mask in zip(places, olds, totals, masks):
-                    build.store(at, self._plus(old, total), mask)
+                build.update(places, totals, masks, adds)
 
     def _write_across(self, rows: Any, columns: Any) -> None:
         build, lanes, pitch = self.build, self.lanes, self.lanes * self.size
@@ -226,10 +223,11 @@ class _Contraction:
                     build, source, WORD(self.pitch), length, count, self.size, square, pitch
                 )
                 first = build.add(corner, self.rows.offset(1, row))
-                mask = build.first_lanes(length, lanes)
-                with build.loop(0, count) as i:
-                    values = build.load(build.advance(square, i, pitch), self.kind)
-                    build.store(build.advance(first, i, self.result_column), values, mask)
+                masks = [build.first_lanes(length, lanes)]
+                for (mask,) in build.masks_if(build.less(length, lanes), masks):
+                    with build.loop(0, count) as i:
+                        values = build.load(build.advance(square, i, pitch), self.kind)
+                        build.store(build.advance(first, i, self.result_column), values, mask)
 
     def _write_summed(self, rows: Any, columns: Any) -> None:
         build, masks = self.build, self._masks(columns)
@@ -239,9 +237,9 @@ class _Contraction:
                 for start, mask in zip(self.starts, masks)
             )
             for other in others:
-                total = self._plus(total, other)
+                total = build.plus(total, other)
             while (count := total.type.count) > 1:
                 halves = range(count // 2), range(count // 2, count)
-                total = self._plus(*(build.shuffle(total, total, half) for half in halves))
+                total = build.plus(*(build.shuffle(total, total, half) for half in halves))
             place = build.add(self.result, self.rows.offset(1, row))
             build.store(place, build.ir.extract_element(total, INT32(0)))

@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from nbgrad.kernels.cpu import nearby
+from nbgrad.kernels.cpu import nearby, target
 from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, vector_of, vector_type
 from nbgrad.kernels.cpu.kernel import Kernel
 from nbgrad.kernels.cpu.routines import Emitter
@@ -153,6 +153,11 @@ class Lanes(Vectors):
             pitch = self._pitch(place)
             if pitch == 1:
                 self.build.store(self._first_address(place), value, self.mask)
+            elif pitch and self.mask is None and not target.HAS_CHEAP_MASKS:
+                first, step = self._first_address(place), pitch * place.dtype.itemsize
+                for lane in range(self.width):
+                    element = self.build.ir.extract_element(value, INT32(lane))
+                    self.build.store(self.build.add(first, lane * step), element)
             elif pitch:
                 mask = self._spread(self._full_mask(), pitch)
                 self.build.store(self._first_address(place), self._spread(value, pitch), mask)

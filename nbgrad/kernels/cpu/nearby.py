@@ -1,7 +1,8 @@
 """Gather elements that lie close together by loading their whole neighbourhood and shuffling it.
 
-With AVX-512 that takes far fewer instructions than a gather. It is tried where the lanes differ
-only by a 32-bit index, which is how resampling and pooling read.
+It is tried where the lanes differ only by a 32-bit index, which is how resampling and pooling read.
+With AVX-512 it takes far fewer instructions than a gather. Without, it pays only where the elements
+are already in order, as inside a padded row.
 """
 
 from collections.abc import Callable, Container
@@ -11,7 +12,7 @@ from llvmlite import ir
 
 from nbgrad.core.dtypes import int32
 from nbgrad.kernels.cpu import target
-from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, suffix
+from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, suffix, vector_of
 from nbgrad.kernels.expr import Expr
 
 AHEAD_BYTES = 1024, 1088  # prefetched, as the next neighbourhoods nearly always follow
@@ -20,7 +21,7 @@ AHEAD_BYTES = 1024, 1088  # prefetched, as the next neighbourhoods nearly always
 def split(place: Expr, varying: Container[int], width: int) -> tuple[list[Expr], Expr] | None:
     """A load's displacement in elements, as terms that all lanes share and a 32-bit index."""
     (product,), size = place.args, place.dtype.itemsize
-    if target.VECTOR_BYTES != 64 or size not in (4, 8) or not 1 < width <= 64 // size:
+    if size not in (4, 8) or not 1 < width <= target.VECTOR_BYTES // size:
         return None
     if product.op != "mul" or product.args[1].detail != size:
         return None
@@ -31,7 +32,23 @@ def split(place: Expr, varying: Container[int], width: int) -> tuple[list[Expr],
     return (shared, rest.args[0]) if rest.op == "cast" and rest.args[0].dtype is int32 else None
 
 
-def load(
+def _in_order(
+    build: Builder, start: Any, indices: Any, kind: Any, size: int, mask: Any,
+    gather: Callable[[], Any],
+) -> Any:  # fmt: skip
+    code, result = build.ir, build.variable(ir.Constant(kind, None))
+    in_order = code.add(build.splat(indices, kind.count), vector_of(INT32, range(kind.count)))
+    strays = code.icmp_signed("!=", indices, in_order)
+    with code.if_else(build.any_lane(code.and_(strays, mask) if mask else strays)) as (no, yes):
+        with no:
+            code.store(gather(), result)
+        with yes:
+            index = code.sext(code.extract_element(indices, INT32(0)), WORD)
+            code.store(build.load(build.advance(start, index, size), kind, mask), result)
+    return code.load(result)
+
+
+def _shuffled(
     build: Builder, start: Any, indices: Any, kind: Any, size: int, mask: Any,
     gather: Callable[[], Any],
 ) -> Any:  # fmt: skip
@@ -73,3 +90,6 @@ def load(
         with is_far:
             code.store(gather(), result)
     return code.load(result)
+
+
+load = _shuffled if target.VECTOR_BYTES == 64 else _in_order

@@ -68,7 +68,8 @@ class _Product:
                     result = build.advance(result, column, self.dtype.itemsize)
                     count = build.sub(rows, row)
                     sums = self._multiply(left, count, depth)
-                    self._write(result, sums, count, masks, build.less(0, level))
+                    for each in build.masks_if(build.less(width, self.width), masks):
+                        self._write(result, sums, count, each, build.less(0, level))
 
     def _in_panel(self, level: Any, start: int) -> Any:
         row = self.build.advance(self.panel, level, self.pitch)
@@ -120,16 +121,10 @@ class _Product:
                     code.store(multiply_add(build, factor, values, code.load(total)), total)
         return [[code.load(total) for total in totals] for totals in sums]
 
-    def _write(
-        self, result: Any, sums: list[list[Any]], count: Any, masks: list[Any], adds: Any
-    ) -> None:
-        build, code = self.build, self.build.ir
-        add = code.fadd if self.dtype.is_floating_point else code.add
-        earlier = [code.and_(mask, build.splat(adds, self.lanes)) for mask in masks]
+    def _write(self, result: Any, sums: list[list[Any]], count: Any, masks: Any, adds: Any) -> None:
+        build = self.build
         for i, totals in enumerate(sums):
-            with code.if_then(build.less(i, count), likely=True):
+            with build.ir.if_then(build.less(i, count), likely=True):
                 row = build.advance(result, i, self.result_row)
                 places = [build.add(row, start * self.dtype.itemsize) for start in self.starts]
-                olds = [build.load(at, self.kind, mask) for at, mask in zip(places, earlier)]
-                for at, old, total, mask in zip(places, olds, totals, masks):
-                    build.store(at, add(old, total), mask)
+                build.update(places, totals, masks, adds)

@@ -211,6 +211,8 @@ class _Plan:
         limits = (FOLDED_ALONG_ROW, self.elements)
         if not along:
             limits = (BUFFERED_COLUMNS, FOLDED_DOWN_COLUMN)
+            if self.is_large and self.dims[0].size >= 8 * lanes and target.VECTOR_BYTES == 32:
+                lanes *= 2  # a whole cache line, as a group of rows may push each other out
             if wanted_tiles(nanoseconds) > 4:  # cut the rows instead, into more partial results
                 shared = self.dims[row_dim].size // wanted_tiles(nanoseconds)
                 limits = (BUFFERED_COLUMNS, min(max(shared, 64), FOLDED_DOWN_COLUMN))

@@ -8,6 +8,7 @@ from nbgrad.autograd import Function
 from nbgrad.core.dtypes import COMPLEX, FLOATING, bool_, int32, int64
 from nbgrad.core.layout import as_int, broadcasts_to
 from nbgrad.core.spec import Spec, spec_of
+from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
 from nbgrad.kernels.expr import require
 from nbgrad.ops.creation import arange
@@ -152,6 +153,11 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
             f"one_hot(): num_classes must be positive, or -1 with a tensor that is not empty, but "
             f"got {count} with shape {list(tensor.shape)}"
         )
+    return _one_hot(tensor, count=count)
+
+
+@fused("OneHot")
+def _one_hot(tensor: Tensor, *, count: int) -> Tensor:
     return _is_class(tensor.unsqueeze(-1), arange(count, device=tensor.device), count)
 
 
