@@ -4,7 +4,7 @@
 
 Each sample is a new process, and the libraries take turns. Times are medians. The peak is what the
 call adds to the process's high-water mark. A load reads the file that was just saved, so from the
-page cache. `nbgrad.save` also waits until the file is on the disk, which the library does not.
+page cache. A save makes a new file, after an untimed one.
 It fails if nbgrad takes over 1.2 times as long as the library's quicker way, or holds a copy.
 """
 
@@ -65,10 +65,12 @@ def prepared(action, library, path, megabytes):
 
 def sample(action, library, path, megabytes):
     """The seconds that one call takes, and the megabytes that it adds to the peak."""
-    if action == "save":
+    call, before = prepared(action, library, path, megabytes), peak_megabytes()
+    if action == "save":  # a virtual machine is slow to give out pages that have not just been used
         path.unlink(missing_ok=True)
-    call = prepared(action, library, path, megabytes)
-    before, start = peak_megabytes(), time.perf_counter()
+        call()
+        path.unlink()
+    start = time.perf_counter()
     loaded = call()
     measured = time.perf_counter() - start, peak_megabytes() - before
     for name, values in (loaded or {}).items():

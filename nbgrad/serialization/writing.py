@@ -29,8 +29,9 @@ def write(f: Any, entries: dict[str, Entry], metadata: dict[str, str]) -> None:
         with open(f, "wb") as file:
             _stream(file, pieces)
     else:
-        with _replacing(Path(os.path.realpath(f))) as temporary:
-            _store(temporary, pieces, len(header) + sum(entry.nbytes for entry in ordered))
+        target = Path(os.path.realpath(f))
+        with _replacing(target) as temporary, open(temporary, "wb") as file:
+            (_store if target.exists() else _stream)(file, pieces)
 
 
 def _stream(file: Any, pieces: Iterable[Any]) -> None:
@@ -39,22 +40,20 @@ def _stream(file: Any, pieces: Iterable[Any]) -> None:
     file.flush()
 
 
-def _store(path: Path, pieces: Iterable[Any], size: int) -> None:
-    """Write through to the disk, which works meanwhile so that little is left to wait for."""
-    is_linux = sys.platform == "linux"
-    with open(path, "wb") as file:
-        if is_linux:
-            with contextlib.suppress(OSError):  # only for speed: a full disk fails the writes too
-                os.posix_fallocate(file.fileno(), 0, size)
-        started = 0
-        for piece in pieces:
-            file.write(piece)
-            if is_linux and (waiting := file.tell() - started) >= _WRITE_BACK:
-                # For pages that are not on the disk yet, this starts the writing and keeps them.
-                os.posix_fadvise(file.fileno(), started, waiting, os.POSIX_FADV_DONTNEED)
-                started += waiting
-        file.flush()
-        os.fsync(file.fileno())
+def _store(file: Any, pieces: Iterable[Any]) -> None:
+    """Write through to the disk, as a power cut must not take both the old file and the new.
+
+    The disk works meanwhile, so that little is left to wait for.
+    """
+    started = 0
+    for piece in pieces:
+        file.write(piece)
+        if sys.platform == "linux" and (waiting := file.tell() - started) >= _WRITE_BACK:
+            # For pages that are not on the disk yet, this starts the writing and keeps them.
+            os.posix_fadvise(file.fileno(), started, waiting, os.POSIX_FADV_DONTNEED)
+            started += waiting
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _write_all(file: Any, data: Any) -> None:
@@ -66,7 +65,7 @@ def _write_all(file: Any, data: Any) -> None:
 
 @contextlib.contextmanager
 def _replacing(target: Path) -> Iterator[Path]:
-    """A path to write, which takes the target's place once it is whole and on the disk."""
+    """A path to write, which takes the target's place once it is whole."""
     target.parent.stat()  # so that the error names the missing directory, not the temporary one
     exists = target.exists()
     if exists and not os.access(target, os.W_OK):  # a rename would ignore the file's permissions
@@ -74,12 +73,12 @@ def _replacing(target: Path) -> Iterator[Path]:
     # In a private directory, so that nobody can open it before it has the target's mode.
     with tempfile.TemporaryDirectory(prefix=".nbgrad-", dir=target.parent) as directory:
         temporary = Path(directory, "file")
-        temporary.touch()  # to learn the mode that the umask gives a new file
-        mode = stat.S_IMODE((target if exists else temporary).stat().st_mode)
+        mode = stat.S_IMODE(target.stat().st_mode) if exists else None
         yield temporary
-        temporary.chmod(mode)
+        if mode is not None:
+            temporary.chmod(mode)
         temporary.replace(target)
-    if os.name == "posix":  # elsewhere a directory cannot be opened
+    if exists and os.name == "posix":  # elsewhere a directory cannot be opened
         descriptor = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(descriptor)
