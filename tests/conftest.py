@@ -22,9 +22,16 @@ def pytest_addoption(parser):
         action="store_true",
         help="do not round GPU allocations up, so that a memory checker sees every overrun",
     )
+    parser.addoption("--slow", action="store_true", help="also run the tests at full scale")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("runs with --slow")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes minutes or gigabytes, so runs only with --slow")
     config.addinivalue_line("markers", "host: is about the CPU, so runs there whatever --device is")
     config.addinivalue_line("markers", "alone: needs the GPU to itself, so is skipped under -n")
     if config.getoption("exact_blocks"):
