@@ -68,7 +68,8 @@ OURS, PEER = "nbgrad", "torch"
 OTHER_PEERS = {"compiled": (PEER, "jax"), "recurrences": ("jax",), "adjoints": ("numba",)}
 
 PROBES = 512  # elements of each result that are compared
-TOLERANCES = {"float32": 2e-3, "float64": 1e-8}  # relative to those elements' norm; others: exact
+# Relative to those elements' norm. Other dtypes must be equal.
+TOLERANCES = {"float32": 2e-3, "complex64": 2e-3, "float64": 1e-8, "complex128": 1e-8}
 SAMPLES, SAMPLE_SECONDS = 7, 0.02
 RETRIES = 3  # further rounds for cases under --worst, so that noise alone does not fail them
 
@@ -85,8 +86,8 @@ class Probe:
     def of(cls, tensor) -> Probe:
         # The clone gives a zero tensor storage.
         array = np.asarray(tensor.detach().clone().cpu() if hasattr(tensor, "detach") else tensor)
-        picks = np.random.default_rng(0).integers(array.size, size=PROBES)
-        return cls(array.shape, array.dtype.name, array.flat[picks].astype(float))
+        picks = np.random.default_rng(0).integers(array.size or 1, size=PROBES * bool(array.size))
+        return cls(array.shape, array.dtype.name, array.flat[picks].astype(complex))
 
     def agrees(self, reference: Probe) -> bool:
         if (self.shape, self.dtype) != (reference.shape, reference.dtype):
@@ -150,7 +151,7 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**20
 
 
-def measure(case: Case, library: str, device: str = "cpu") -> Run:
+def measure(case: Case, library: str, device: str = "cpu", seconds: float = SAMPLE_SECONDS) -> Run:
     try:
         xp = importlib.import_module(library)
         call = case(xp, device)
@@ -162,8 +163,10 @@ def measure(case: Case, library: str, device: str = "cpu") -> Run:
 
         timer = timeit.Timer(call, "gc.enable()", clock, {"gc": gc})  # users pay for collection
         first = timer.timeit(1)
-        number = max(1, int(SAMPLE_SECONDS / (timer.timeit(2) / 2)))
-        steady = min(timer.repeat(SAMPLES, number)) / number
+        once = timer.timeit(2) / 2
+        number = max(1, int(seconds / once))
+        samples = SAMPLES if once < 10 * seconds else SAMPLES // 2
+        steady = min(timer.repeat(samples, number)) / number
         return Run(first, steady, peak_megabytes(), probe(call()))
     except Exception as error:
         return Run(error=f"{type(error).__name__}: {error}".splitlines()[0][:120])
@@ -177,35 +180,37 @@ def cases_of(suite: str, device: str) -> dict[str, Case]:
     return (SUITES if device == "cpu" else GPU_SUITES)[suite]
 
 
-def measure_named(suite: str, name: str, library: str, device: str) -> Run:
-    return measure(cases_of(suite, device)[name], library, device)
-
-
-def run_round(suite: str, names: list[str], rows: dict[str, Row], device: str) -> None:
+def run_round(
+    cases: dict[str, Case],
+    peers: tuple[str, ...],
+    rows: dict[str, Row],
+    device: str,
+    seconds: float = SAMPLE_SECONDS,
+) -> None:
     spawn = multiprocessing.get_context("spawn")
-    for library in (OURS, *peers_of(suite)):
+    for library in (OURS, *peers):
         with ProcessPoolExecutor(1, spawn) as process:
-            for name in names:
+            for name, case in cases.items():
                 try:
-                    run = process.submit(measure_named, suite, name, library, device).result()
+                    run = process.submit(measure, case, library, device, seconds).result()
                 except BrokenProcessPool:
                     sys.exit(f"{library} crashed in {name}")
                 rows[name].record(library, run)
 
 
 def race(suite: str, names: list[str], rounds: int, worst: float, device: str) -> dict[str, Row]:
-    rows = {name: Row() for name in names}
+    rows, cases, peers = {name: Row() for name in names}, cases_of(suite, device), peers_of(suite)
     groups = (
         [[name] for name in names]
         if suite in ("programs", "compiled", "steps", "compiled-steps") and device == "cpu"
         else [names]
     )
     for group in groups * rounds:
-        run_round(suite, group, rows, device)
+        run_round({name: cases[name] for name in group}, peers, rows, device)
     for _ in range(RETRIES):
         for name, row in rows.items():
             if not row.failure and row.ratio < worst:
-                run_round(suite, [name], rows, device)
+                run_round({name: cases[name]}, peers, rows, device)
     return rows
 
 

@@ -1,11 +1,13 @@
 """The benchmarks run, and the race fails when it should. Nothing here judges a speed."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from operator_table import OPS
 
 import nbgrad
 from benchmarks import (
@@ -16,8 +18,9 @@ from benchmarks import (
     bench_startup,
     checkpoints,
     race,
+    sweep,
 )
-from benchmarks.cases import layers, matmul, operators, programs, steps, transforms
+from benchmarks.cases import layers, matmul, operators, programs, steps, surface, transforms
 
 pytestmark = pytest.mark.host  # the cases and the race go through NumPy
 
@@ -95,6 +98,22 @@ def test_checkpoint_benchmarks_run(tmp_path, monkeypatch):
 def test_checkpoint_limits(load, passes):
     samples = {turn: [(1.0, 0)] for turn in checkpoints.TURNS} | {("load", "nbgrad"): [load]}
     assert checkpoints.report(samples, 1024) is passes
+
+
+def test_the_sweep_names_every_operator():
+    tables = surface.SMOOTH, surface.OTHERS, surface.MEASURING, surface.UNCOMPARED
+    words = set(re.findall(r"\w+", " ".join(each for table in tables for each in table)))
+    assert {op.name.split(".")[-1] for op in OPS if op.name[0].isalpha()} - words == set()
+
+
+def test_the_sweep_draws_other_cases_from_another_seed():
+    assert list(surface.drawn(1)) == list(surface.drawn(1)) != list(surface.drawn(2))
+
+
+def test_sweep_command(capsys):
+    pytest.importorskip("torch")
+    assert sweep.main(["--seed", "0", "--match", r"^small (mul\(|optim.SGD)"]) == 0
+    assert "2 cases" in capsys.readouterr().out
 
 
 def test_first_call_runs():

@@ -43,6 +43,14 @@ DENSE = {
 ZERO = {"zero_mul": "zero * a", "zero_add": "zero + a"}
 
 
+def bound(expression, operands):
+    """A call of the expression, and its variables. Only those that it names are built."""
+    used = compile(expression, "<case>", "eval").co_names
+    scope = {name: build() for name, build in operands.items() if name in used}
+    # One flat lambda: at a microsecond per operator, a wrapper's call would show.
+    return eval(f"lambda: {expression}", scope), scope
+
+
 def operator(expression, shape, xp, device="cpu"):
     rng = np.random.default_rng(0)
     rows, columns = shape
@@ -61,11 +69,7 @@ def operator(expression, shape, xp, device="cpu"):
         "leaf": lambda: positive(rows, columns).requires_grad_(),
         "zero": lambda: xp._efficientzerotensor(shape, device=device),
     }
-    # Only the operands that the expression names are built, so the rest cost no memory.
-    used = compile(expression, "<case>", "eval").co_names
-    scope = {name: build() for name, build in operands.items() if name in used}
-    # One flat lambda: at a microsecond per operator, a wrapper's call would show.
-    return eval(f"lambda: {expression}", scope)
+    return bound(expression, operands)[0]
 
 
 CASES: dict[str, Case] = {
