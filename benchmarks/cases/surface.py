@@ -71,13 +71,15 @@ SMOOTH = [
         thin[0].addmm(a, thin); thin[0].baddbmm(a[None], thin[None]);
         thin[0].addbmm(a[None], thin[None]); column[:, 0].addmv(a, row); a.addr(column[:, 0], row);
         xp.einsum('ij,jk->ik', a, thin); xp.tensordot(a, thin, 1); a.inner(row);
-        xp.kron(b[:2, :2].clone(), a.clone().view(-1, 1)); xp.linalg.cross(a[:, :3], b[:, :3]);
+        xp.kron(b[:2, :1].clone(), a.reshape(-1, 1)); xp.linalg.cross(a[:, :3], b[:, :3]);
         xp.cdist(a, b[:8]); a[:32].cov(); b[:32].mul(a[:32]).corrcoef(); xp.fft.rfft(a);
         xp.fft.fft2(a); xp.fft.irfft(a); xp.fft.fftshift(a); xp.linalg.vector_norm(a, dim=dim);
         xp.linalg.matrix_norm(a)"""),
-    *_each("xp.linalg.{}(square)", "cholesky inv slogdet eigvalsh svdvals pinv matrix_exp"),
+    *_each("xp.linalg.{}(square)", "cholesky inv eigvalsh svdvals pinv matrix_exp"),
     *_listed("""xp.linalg.solve(square, square[0]); xp.linalg.qr(square)[1].abs();
-        xp.linalg.eigh(square)[0]; xp.linalg.matrix_power(square, 3); xp.linalg.det(square[:9, :9]);
+        xp.linalg.eigh(square)[0];
+        xp.linalg.slogdet(square)[1];
+        xp.linalg.matrix_power(square, 3); xp.linalg.det(square[:9, :9]);
         xp.linalg.solve_triangular(square, square, upper=True)"""),
 ]  # fmt: skip
 # The shapes of these results depend on values, so they are not compiled.

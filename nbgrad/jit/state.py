@@ -127,6 +127,10 @@ class State:
         found = (label for label, read, old in self._observations if not _is_still(read(), old))
         return next(found, None)
 
+    def _require_absent(self, names: Any, namespace: _Namespace) -> None:
+        """A view of keys walks the smaller of the two, where a set would walk the namespace."""
+        self.require(f"{namespace.expression}.keys().isdisjoint({self.script.name(names)})")
+
     def guard(self) -> list[str]:
         """The lines that return MISS unless all is as it was."""
         name = self.script.name
@@ -137,11 +141,11 @@ class State:
                 continue
             if namespace.is_trusted:
                 if missing := kinds.own_names(owner) - namespace.keys:
-                    self.require(f"{name(missing.isdisjoint)}({namespace.expression})")
+                    self._require_absent(missing, namespace)
             elif self.is_reflective or self._may_be_compared(owner):
                 self.require(f"{namespace.expression}.keys() == {name(namespace.keys)}")
             elif absent := (attributes | kinds.own_names(owner)) - namespace.keys:
-                self.require(f"{name(absent.isdisjoint)}({namespace.expression})")
+                self._require_absent(absent, namespace)
         if id(id) in self._variables:  # the code may depend on which objects they are
             identities = [id(self.values[each]) for each in self._distinct]
             self.require(f"[*map(id, {listed(self._distinct)})] == {name(identities)}")
