@@ -10,7 +10,7 @@ from nbgrad.graph.base import check_tensor
 from nbgrad.graph.out import deliver, deliver_all
 from nbgrad.linalg.results import CholeskyEx, Slogdet
 from nbgrad.ops.creation import eye
-from nbgrad.primitives import library, solves
+from nbgrad.primitives import determinants, library, solves
 from nbgrad.primitives.logic import where
 
 if TYPE_CHECKING:
@@ -78,14 +78,15 @@ def inv(A: Tensor, *, out: Tensor | None = None) -> Tensor:
 
 def det(A: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The determinant."""
-    result = solves.determinant.call(_with_factors("linalg.det", A, must_invert=False))
+    result = determinants.determinant.call(_with_factors("linalg.det", A, must_invert=False))
     return deliver("linalg.det", result, out, casts=True)
 
 
 def slogdet(A: Tensor, *, out: Any = None) -> Slogdet:
     """The determinant's sign, and the logarithm of its magnitude, which does not overflow."""
     operands = _with_factors("linalg.slogdet", A, must_invert=False)
-    results = solves.determinant_sign.call(operands), solves.log_abs_determinant.call(operands)
+    sign = determinants.determinant_sign.call(operands)
+    results = sign, determinants.log_abs_determinant.call(operands)
     return Slogdet(*deliver_all("linalg.slogdet", results, out, casts=True))
 
 

@@ -7,7 +7,7 @@ from nbgrad._tensor import Tensor
 from nbgrad.core.layout import as_ints
 from nbgrad.nn import functional as F
 from nbgrad.nn import init
-from nbgrad.nn.functional.layers import check_dropout
+from nbgrad.nn.functional.dropouts import check_dropout
 from nbgrad.nn.module import Module
 from nbgrad.nn.parameter import Parameter
 from nbgrad.nn.settings import settings_of

@@ -2,7 +2,8 @@
 
 from nbgrad._tensor import Tensor
 from nbgrad.nn import functional as F
-from nbgrad.nn.functional.losses import check_margin, chosen_reduction
+from nbgrad.nn.functional.losses.margins import check_margin
+from nbgrad.nn.functional.losses.reduction import chosen_reduction
 from nbgrad.nn.module import Module
 
 

@@ -1,4 +1,4 @@
-"""The LU and Cholesky factorisations, and the solutions and determinants that follow from them.
+"""The LU and Cholesky factorisations, and the solutions and inverses that follow from them.
 
 LU factors have no derivative. An operator that uses them also takes the matrix, and is
 differentiated by that, so a matrix is factorised once for its value and all its derivatives.
@@ -6,27 +6,19 @@ differentiated by that, so a matrix is factorised once for its value and all its
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from nbgrad.backends.base import Launch
 from nbgrad.backends.cpu.lapack import Job, Matrices, column_major
-from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.dtypes import finfo, int32
+from nbgrad.core.dtypes import int32
 from nbgrad.core.spec import CONJ, Spec, spec_of
-from nbgrad.graph.base import zero_tensor
 from nbgrad.graph.dispatch import Primitive
-from nbgrad.graph.instance import OUT, compile_loop
-from nbgrad.kernels import loop as loops
-from nbgrad.kernels.loop import RESULT, TENSOR, Body, Loop, Operand
-from nbgrad.kernels.values import cast, choose
+from nbgrad.graph.instance import OUT
+from nbgrad.kernels.values import cast
 from nbgrad.primitives import library
-from nbgrad.primitives.arithmetic import direction, log
-from nbgrad.primitives.library import OverMatrices, Routine, followed_by, guard, lower_half
-from nbgrad.primitives.logic import where
+from nbgrad.primitives.library import Routine, followed_by, guard, lower_half
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -40,7 +32,7 @@ def _status(job: Job, matrices: Matrices) -> Matrices:
     return job.scratch((*matrices.spec.shape[:-2], 1, 1), int32)
 
 
-def _lu_parts(packed: Matrices, n: int) -> tuple[Matrices, Matrices]:
+def lu_parts(packed: Matrices, n: int) -> tuple[Matrices, Matrices]:
     """The two triangles, as one matrix, and the row exchanges."""
     spec = packed.spec
     *batch, step = spec.strides
@@ -50,7 +42,7 @@ def _lu_parts(packed: Matrices, n: int) -> tuple[Matrices, Matrices]:
     return packed.at(factors), packed.at(pivots, n * n * step)
 
 
-def _diagonal(spec: Spec) -> Spec:
+def diagonal_of(spec: Spec) -> Spec:
     """As a column."""
     *batch, down, across = spec.strides
     return spec.viewed((*spec.shape[:-1], 1), (*batch, down + across, 0))
@@ -74,7 +66,7 @@ class Lu(Routine):
         self.result = spec_of((*a.shape[:-2], self.n * (self.n + 1)), None, a.dtype, a.device)
 
     def describe(self, job: Job) -> None:
-        n, (factors, pivots) = self.n, _lu_parts(job.result, self.n)
+        n, (factors, pivots) = self.n, lu_parts(job.result, self.n)
         job.copy(job.operands[0], factors)
         found = job.scratch(pivots.spec.shape, int32)
         job.call("getrf", n, n, factors, n, found, _status(job, factors), flops=n**3)
@@ -83,7 +75,7 @@ class Lu(Routine):
     def launch(self) -> Launch:
         if not self.must_invert:
             return super().launch()
-        diagonal = _diagonal(_lu_parts(Matrices(0, 0, self.result), self.n)[0].spec)
+        diagonal = diagonal_of(lu_parts(Matrices(0, 0, self.result), self.n)[0].spec)
         problem = "The input matrix is singular: the diagonal element {} of its LU factors is zero."
         return followed_by(
             super().launch(), guard(self.function, diagonal, 0, _is_nonzero, problem.format)
@@ -112,7 +104,7 @@ def _with_axis(matrices: Matrices, by_column: bool = False) -> Matrices:
 def _solve_by_lu(job: Job, packed: Matrices, adjoint: bool) -> None:
     """Replace the right-hand sides in the job's result by their solutions."""
     n = job.result.spec.shape[-2]
-    factors, pivots = _lu_parts(packed, n)
+    factors, pivots = lu_parts(packed, n)
     factors, pivots = job.readable(factors), job.copied(pivots, int32)
     # OpenBLAS wakes its threads for two columns, however short. A few calls cost less than that.
     if n <= _FEW and job.result.spec.numel <= _FEW * n:
@@ -300,7 +292,7 @@ class Cholesky(Routine):
             "The factorization could not be completed because the input is not positive-definite "
             "(the leading minor of order {} is not positive-definite)."
         )
-        check = guard("linalg.cholesky", _diagonal(self.result), 0, _is_positive, problem.format)
+        check = guard("linalg.cholesky", diagonal_of(self.result), 0, _is_positive, problem.format)
         return followed_by(super().launch(), check)
 
     def saves(self, index: int) -> Sequence[int]:
@@ -323,118 +315,9 @@ def _between_inverses(triangle: Tensor, x: Tensor, upper: bool) -> Tensor:
     return solve_triangular.call((triangle, x.mH), upper, False).mH
 
 
-class Determinant(OverMatrices):
-    """From a matrix and its `Lu`: a fold of the pivots, each negated if its row was exchanged."""
-
-    name = "LinalgDet"
-    ranks = (2, 1)
-
-    def __init__(self, keys: tuple[Any, ...]) -> None:
-        a, _ = self.keys = keys
-        self.result = spec_of(self.batch_shape, None, self.result_dtype(a.dtype), a.device)
-
-    @staticmethod
-    def result_dtype(given: DType) -> DType:
-        return given
-
-    @staticmethod
-    def fold(pivot: Any) -> loops.Fold:
-        return loops.fold(pivot, 1, operator.mul)
-
-    def launch(self) -> Launch:
-        result, (a, packed) = self.result, self.keys
-        n, shape = a.shape[-1], (*result.shape, a.shape[-1])
-        factors, pivots = _lu_parts(Matrices(0, 0, packed), n)
-        operands = [
-            Operand(
-                TENSOR, 1, a.dtype, spec.strides_over((*shape, 1))[:-1], start // a.dtype.itemsize
-            )
-            for spec, start in [(_diagonal(factors.spec), 0), (pivots.spec, pivots.start)]
-        ]
-        operands.append(loops.position((*[0] * result.ndim, 1), 1))
-        operands.append(Operand(TENSOR, RESULT, result.dtype, (*result.strides, 0)))
-        body = _folding_pivots(type(self), a.dtype)  # type: ignore[arg-type]
-        return compile_loop(Loop(body, shape, operands, (result.ndim,)), 2, result)
-
-    def saves(self, index: int) -> Sequence[int]:
-        return (0, 1)
-
-    def slope(self, a: Tensor, packed: Tensor) -> Tensor:
-        """The ``S`` for which the tangent is ``trace(S @ tangent of A)``: here, the adjugate.
-
-        A singular matrix has one too, which is that of a neighbour with no zero pivots.
-        """
-        n = a._spec.shape[-1]
-        if n:
-            packed = packed.clone()
-            pivots = packed[..., : n * n : n + 1]
-            largest = pivots.abs().amax(-1, True)
-            small = finfo(a.dtype).eps * where(largest == 0, 1.0, largest)
-            pivots.copy_(where(pivots == 0, small, pivots))
-        return determinant.call((a, packed))[..., None, None] * inverse.call((a, packed))
-
-    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
-        return g[..., None, None] * self.slope(saved[0], saved[1]).mH
-
-    def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
-        return (self.slope(*operands).mT * tangents[0]).sum((-2, -1))
-
-
-@functools.cache
-def _folding_pivots(member: type[Determinant], dtype: DType) -> Body:
-    pivot, row = loops.read(0, dtype), cast(loops.read(1, dtype), dtype.to_real())
-    is_unmoved = row == loops.read_position(2).cast(row.dtype)
-    return loops.totals([3], [member.fold(choose(is_unmoved, pivot, -pivot))])
-
-
-class LogAbsDeterminant(Determinant):
-    name = "LinalgSlogdet"
-
-    @staticmethod
-    def result_dtype(given: DType) -> DType:
-        return given.to_real()
-
-    @staticmethod
-    def fold(pivot: Any) -> loops.Fold:
-        return loops.fold(log(abs(pivot)), 0, operator.add)
-
-    def slope(self, a: Tensor, packed: Tensor) -> Tensor:
-        return inverse.call((a, packed))
-
-    def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
-        return super().push(tangents, operands, out).real
-
-
-class DeterminantSign(Determinant):
-    """A complex one turns with the imaginary part of the determinant's logarithm."""
-
-    name = "LinalgSlogdet"
-    slope = LogAbsDeterminant.slope
-
-    @staticmethod
-    def fold(pivot: Any) -> loops.Fold:
-        return loops.fold(direction(pivot), 1, operator.mul)
-
-    def saves(self, index: int) -> Sequence[int]:
-        return (0, 1, OUT) if self.result.dtype.is_complex else ()
-
-    def pull(self, index: int, g: Tensor, saved: dict[int, Any]) -> Tensor:
-        if not self.result.dtype.is_complex:
-            return zero_tensor(self.keys[0].form)
-        return super().pull(index, 1j * (g * saved[OUT].conj()).imag, saved)
-
-    def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:
-        if not self.result.dtype.is_complex:
-            return zero_tensor(self.result.form)
-        return 1j * super().push(tangents, operands, out).imag * out
-
-
 lu = Primitive("lu", Lu).on_tensor()
 solve = Primitive("solve", Solve)
 solve_triangular = Primitive("solve_triangular", SolveTriangular)
 cholesky_solve = Primitive("cholesky_solve", CholeskySolve)
 inverse = Primitive("inv", Inverse)
 cholesky = Primitive("cholesky", Cholesky).on_tensor()
-determinant = Primitive("det", Determinant)
-log_abs_determinant = Primitive("slogdet", LogAbsDeterminant)
-determinant_sign = Primitive("slogdet", DeterminantSign)

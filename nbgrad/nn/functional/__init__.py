@@ -38,15 +38,8 @@ from nbgrad.nn.functional.convolution import (
     unfold,
 )
 from nbgrad.nn.functional.distances import cosine_similarity, pairwise_distance
-from nbgrad.nn.functional.layers import (
-    dropout,
-    dropout1d,
-    dropout2d,
-    dropout3d,
-    embedding,
-    linear,
-    one_hot,
-)
+from nbgrad.nn.functional.dropouts import dropout, dropout1d, dropout2d, dropout3d
+from nbgrad.nn.functional.layers import embedding, linear, one_hot
 from nbgrad.nn.functional.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,

@@ -9,7 +9,7 @@ from nbgrad.core.layout import Shape, broadcast_shapes, broadcasts_to
 from nbgrad.core.spec import spec_of
 from nbgrad.fusion.fused import fused
 from nbgrad.graph.base import check_tensor
-from nbgrad.nn.functional.layers import check_dropout, survivors_scale
+from nbgrad.nn.functional.dropouts import check_dropout, survivors_scale
 from nbgrad.ops.conversion import cast, widened
 from nbgrad.ops.joining import cat
 from nbgrad.ops.random import coin_flips
