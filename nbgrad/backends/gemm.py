@@ -43,11 +43,9 @@ def factor_form(product: Product, side: int) -> tuple[bool, int] | None:
 
 
 def blas_form(product: Product) -> BlasForm | None:
-    left, right, pitch = (
-        factor_form(product, 0),
-        factor_form(product, 1),
-        product.result.strides[-3],
-    )
+    left = factor_form(product, 0)
+    right = factor_form(product, 1)
+    pitch = product.result.strides[-3]
     if left is None or right is None or max(*product.shape[-3:], pitch) > LARGEST_INT:
         return None
     return BlasForm((right[0], left[0]), (right[1], left[1], pitch))

@@ -229,10 +229,8 @@ def copy_of(source: Node, dtype: DType, start: int = 0, stop: int | None = None)
         Operand(TENSOR, 0, dtype, (1,), start // dtype.itemsize),
         Operand(TENSOR, RESULT, dtype, (1,)),
     ]
-    node.loop, node.sources, node.target = (
-        Loop(loops.copying(dtype), shape, operands),
-        [source, None],
-        1,
-    )
+    node.loop = Loop(loops.copying(dtype), shape, operands)
+    node.sources = [source, None]
+    node.target = 1
     node.name = "copy"
     return node

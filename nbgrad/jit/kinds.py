@@ -16,16 +16,12 @@ from nbgrad.nn.module import Module
 
 CONTAINERS = (collections.OrderedDict, dict, tuple, list, collections.deque, set, frozenset)
 
-# By the start of a module's name:
-_STATEFUL = ("nbgrad.nn", "nbgrad.optim", "nbgrad.graph.hooks")  # its objects' attributes count
-_WRAPPING = (
-    "nbgrad.func",
-    "nbgrad.autograd",
-    "nbgrad.jit",
-    "contextlib",
-    "functools",
-)  # closures do
-_INERT = ("nbgrad", "typing", "abc", "enum", "numbers", "dataclasses", "__future__")  # nothing does
+# By the start of a module's name. Its objects' attributes count:
+_STATEFUL = ("nbgrad.nn", "nbgrad.optim", "nbgrad.graph.hooks")
+# Its closures do:
+_WRAPPING = ("nbgrad.func", "nbgrad.autograd", "nbgrad.jit", "contextlib", "functools")
+# Nothing does:
+_INERT = ("nbgrad", "typing", "abc", "enum", "numbers", "dataclasses", "__future__")
 
 _FIELDS = {
     types.MethodType: ("__func__", "__self__"),

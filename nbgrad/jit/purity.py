@@ -9,25 +9,14 @@ import numpy as np
 from nbgrad.fusion.outcome import IMMUTABLE
 
 _TRUSTED = {
-    *("nbgrad", "numpy", "builtins", "math", "cmath", "operator", "_operator", "itertools"),
-    *("functools", "_functools", "collections", "_collections", "contextlib", "typing", "_typing"),
-    *(
-        "abc",
-        "_abc",
-        "enum",
-        "numbers",
-        "fractions",
-        "types",
-        "bisect",
-        "_bisect",
-        "dataclasses",
-        "__future__",
-    ),
-}
+    "nbgrad", "numpy", "builtins", "math", "cmath", "operator", "_operator", "itertools",
+    "functools", "_functools", "collections", "_collections", "contextlib", "typing", "_typing",
+    "abc", "_abc", "enum", "numbers", "fractions", "types", "bisect", "_bisect", "dataclasses",
+    "__future__",
+}  # fmt: skip
 _UNTRUSTED = (
-    *("nbgrad.examples", "nbgrad.serialization", "nbgrad.utils.data"),
-    *("numpy.random", "numpy.testing"),
-)
+    "nbgrad.examples", "nbgrad.serialization", "nbgrad.utils.data", "numpy.random", "numpy.testing",
+)  # fmt: skip
 _WITH_EFFECTS = {
     "builtins": "print input open exec eval compile breakpoint globals locals __import__",
     "numpy": "load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap seterr",
@@ -37,9 +26,9 @@ _WITH_EFFECTS = {
 }
 # These read attributes whose names the code does not show.
 REFLECTIVE = {
-    *("getattr", "hasattr", "setattr", "delattr", "vars", "dir", "attrgetter", "methodcaller"),
-    *("__dict__", "__getattribute__", "repr", "format", "format_map"),
-}
+    "getattr", "hasattr", "setattr", "delattr", "vars", "dir", "attrgetter", "methodcaller",
+    "__dict__", "__getattribute__", "repr", "format", "format_map",
+}  # fmt: skip
 REFLECTIVE_OF_DATACLASSES = ("replace", "asdict", "astuple")
 
 _NATIVE_METHODS = (

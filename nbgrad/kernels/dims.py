@@ -125,10 +125,8 @@ def cut(loop: Loop, dims: Sequence[Dim], argument: int) -> Cut:
     for slot, fold, body in zip(slots, gather.folds, bodies):
         partials[slot] = Operand(TENSOR, RESULT, fold.dtype, strides, nbytes // fold.dtype.itemsize)
         nbytes += -(-math.prod(sizes) * fold.dtype.itemsize // 64) * 64
-        join, source = (
-            as_loop(body, dims, loop.operands),
-            partials[slot]._replace(argument=argument),
-        )
+        join = as_loop(body, dims, loop.operands)
+        source = partials[slot]._replace(argument=argument)
         operands = [source, join.operands[slot]] if is_plain else [*join.operands, source]
         joins.append(join._replace(operands=operands))
     return Cut(gather, partials, (nbytes, uint8), joins)

@@ -157,15 +157,9 @@ class _ConvTransposeNd(_ConvNd):
             self.output_padding if output_size is None else self._padding_for(input, output_size)
         )
         return self._function(
-            input,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            extra,
-            self.groups,
+            input, self.weight, self.bias, self.stride, self.padding, extra, self.groups,
             self.dilation,
-        )
+        )  # fmt: skip
 
 
 class ConvTranspose1d(_ConvTransposeNd):

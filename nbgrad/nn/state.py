@@ -100,15 +100,9 @@ def load_own(
     """The arguments have PyTorch's names, as subclasses pass them on."""
     for hook in (module._hooks or _NO_HOOKS).before_loading.current():
         hook(
-            module,
-            state_dict,
-            prefix,
-            local_metadata,
-            strict,
-            missing_keys,
-            unexpected_keys,
-            error_msgs,
-        )
+            module, state_dict, prefix, local_metadata, strict,
+            missing_keys, unexpected_keys, error_msgs,
+        )  # fmt: skip
     tensors, assign = _own_tensors(module), local_metadata.get("assign_to_params_buffers", False)
     names = dict.fromkeys([*tensors, *[_EXTRA] * overrides(module, "set_extra_state")])
     writers: list[Callable[[], object]] = []

@@ -166,11 +166,9 @@ def _new(maker: Maker, name: str) -> Callable[..., Tensor]:
     return named(method, name, f"`{name[4:]}`, with this tensor's dtype and device.")
 
 
-new_empty, new_zeros, new_ones = (
-    _new(allocate, "new_empty"),
-    _new(_zeros, "new_zeros"),
-    _new(_ones, "new_ones"),
-)
+new_empty = _new(allocate, "new_empty")
+new_zeros = _new(_zeros, "new_zeros")
+new_ones = _new(_ones, "new_ones")
 
 
 def new_full(self: Tensor, size: Any, fill_value: Any, **options: Any) -> Tensor:
@@ -287,10 +285,8 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
                 "linspace only supports 0-dimensional start and end tensors, got "
                 f"{list(bound._spec.shape)}"
             )
-    bounds, steps = (
-        [as_number(bound, "linspace(): each bound") for bound in (start, end)],
-        as_int(steps, "steps"),
-    )
+    bounds = [as_number(bound, "linspace(): each bound") for bound in (start, end)]
+    steps = as_int(steps, "steps")
     if steps < 0:
         raise RuntimeError(f"number of steps must be non-negative, but got {steps}")
     is_complex = complex in map(type, bounds)
@@ -298,14 +294,9 @@ def linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
     def make(spec: Spec) -> Tensor:
         if is_complex and not spec.dtype.is_complex:
             raise RuntimeError(f"linspace(): complex bounds cannot be cast to {spec.dtype}")
-        kind = (
-            complex
-            if is_complex
-            else float
-            if spec.dtype.kind > INTEGER
-            else lambda n: float(int(n))
-        )
-        return generated.linspace.primitive.call((*map(kind, bounds), steps - 1), spec)
+        kind = complex if is_complex else float
+        ends = bounds if spec.dtype.kind > INTEGER else map(int, bounds)
+        return generated.linspace.primitive.call((*map(kind, ends), steps - 1), spec)
 
     return finish(make, (steps,), dtypes.default_of_kind(dtypes.FLOATING + is_complex), **options)
 

@@ -54,10 +54,8 @@ def _reinterpret(tensor: Tensor, dtype: dtypes.dtype) -> Tensor:
     if old != new and spec.flags & BATCHED:
         raise RuntimeError(f"vmap: cannot view {spec.dtype} as {dtype}, which has another size")
     if old != new:
-        shape, strides = (
-            (*shape[:-1], scaled[1] // new),
-            (*(n // new for n in scaled[2 : 1 + len(shape)]), 1),
-        )
+        strides = (*(n // new for n in scaled[2 : 1 + len(shape)]), 1)
+        shape = (*shape[:-1], scaled[1] // new)
     result = spec_of(shape, strides, dtype, spec.device, spec.untracked.flags)
     return make(result, tensor._storage, scaled[0] // new, aliases_of(tensor))
 
@@ -234,11 +232,9 @@ def narrow(input: Tensor, dim: int, start: Any, length: int) -> Tensor:
         start._spec.ndim or start._spec.dtype.kind != dtypes.INTEGER
     ):
         raise RuntimeError("start must be an 0-dim integral Tensor.")
-    dim, start, length = (
-        wrap_dim(dim, input._spec.ndim),
-        as_int(start, "start"),
-        as_int(length, "length"),
-    )
+    dim = wrap_dim(dim, input._spec.ndim)
+    start = as_int(start, "start")
+    length = as_int(length, "length")
     size = input._spec.shape[dim]
     if not -size <= start <= size:
         raise IndexError(

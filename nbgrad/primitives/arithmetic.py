@@ -227,10 +227,8 @@ def _integer_power(base: Any, exponent: Any) -> Any:
     def by_squaring(bits: range) -> Any:
         result, square = cast(1, base.dtype), base
         for bit in bits:
-            result, square = (
-                select(exponent >> bit & 1 != 0, result * square, result),
-                square * square,
-            )
+            result = select(exponent >> bit & 1 != 0, result * square, result)
+            square = square * square
         return result
 
     power = rarely(

@@ -33,10 +33,8 @@ def linspace(start: Any, end: Any, last: Any, *, position: Expr) -> Any:
     start, end = cast(start, wide), cast(end, wide)
     step = (end - start) / select(last > 0, last, 1).cast(float64)
     # Working from the nearer end makes both ends exact.
-    rising, falling = (
-        start + step * position.cast(float64),
-        end - step * (last - position).cast(float64),
-    )
+    rising = start + step * position.cast(float64)
+    falling = end - step * (last - position).cast(float64)
     return choose(2 * position <= last, rising, falling)
 
 

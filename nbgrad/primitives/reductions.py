@@ -70,10 +70,8 @@ class Mean(Sum):
     def fused_pull(self, index: int, g: Spec, saved: Sequence[int], addend: Spec | None) -> Any:
         if not g.contiguous or g.flags & ~BATCHED:
             return None
-        spread, count = (
-            super().fused_pull(index, g.form.with_flags(g.flags), saved, addend),
-            self.count,
-        )
+        spread = super().fused_pull(index, g.form.with_flags(g.flags), saved, addend)
+        count = self.count
         return spread and (lambda g: spread(g / count))
 
     def push(self, tangents: Sequence[Any], operands: Sequence[Any], out: Tensor) -> Tensor:

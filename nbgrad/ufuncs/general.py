@@ -96,10 +96,8 @@ class Generalized(Kernel):
 
     def _sizes(self, shapes: Sequence[Sequence[int]]) -> dict[Any, int]:
         sizes: dict[Any, int] = {}
-        cores, names = (
-            (*self._cores.inputs, *self._cores.outputs),
-            self.py_func.__code__.co_varnames,
-        )
+        cores = (*self._cores.inputs, *self._cores.outputs)
+        names = self.py_func.__code__.co_varnames
         for name, core, shape in zip(names, cores, shapes):
             wanted = f"({', '.join(map(str, core))})"
             if len(shape) < len(core):
@@ -152,10 +150,8 @@ class Generalized(Kernel):
         self, typing: Typing, numbers: Any, fixed: dict[Any, int], least: int, kinds: list[Any]
     ) -> Routine:
         builder = Builder(typing.floats.computed_as, self._constants, has_arrays=True)
-        cores, names = (
-            (*self._cores.inputs, *self._cores.outputs),
-            self.py_func.__code__.co_varnames,
-        )
+        cores = (*self._cores.inputs, *self._cores.outputs)
+        names = self.py_func.__code__.co_varnames
         builder.prover.least = {size(dim): least for core in cores for dim in core}
         memories, arguments = [], []
         for slot, dtype in enumerate(

@@ -129,10 +129,8 @@ class Pull(Joint):
         shapes = [operands[slot].shape[batched[slot] :] for slot in self.wanted]
         for slot in self.wanted:  # each sample has a gradient of its own
             if not batched[slot]:
-                operands[slot], batched[slot] = (
-                    operands[slot].expand(size, *operands[slot].shape),
-                    True,
-                )
+                operands[slot] = operands[slot].expand(size, *operands[slot].shape)
+                batched[slot] = True
         outputs = [self.of.routine.outputs[index] for index in self.of.floats]
         present = [(b, x) for b, x in zip([*self.of.routine.inputs, *outputs], operands)]
         found = self(

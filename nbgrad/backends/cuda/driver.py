@@ -60,17 +60,11 @@ class RealGpu(Gpu):
         super().__init__(index)
         self.device = checked(cu.cuDeviceGet(index))
         self.name = checked(cu.cuDeviceGetName(256, self.device)).partition(b"\0")[0].decode()
+        major = _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        minor = _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
         self.capability = (
-            checked(
-                cu.cuDeviceGetAttribute(
-                    _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, self.device
-                )
-            ),
-            checked(
-                cu.cuDeviceGetAttribute(
-                    _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, self.device
-                )
-            ),
+            checked(cu.cuDeviceGetAttribute(major, self.device)),
+            checked(cu.cuDeviceGetAttribute(minor, self.device)),
         )
         self._kernels: dict[bytes, int] = {}
         self._opening, self._opened = threading.Lock(), None

@@ -85,11 +85,9 @@ def map_tiles(frame: Frame) -> None:
     def staged(operand: int, column: Expr, row: Expr) -> Expr:
         return buffers[operand] + (column * pitch + row).cast(int32) * kernel.itemsizes[operand]
 
-    unravel, columns, rows = (
-        frame.unraveller(dims, {0: side, 1: side}),
-        frame.count(0),
-        frame.count(1),
-    )
+    unravel = frame.unraveller(dims, {0: side, 1: side})
+    columns = frame.count(0)
+    rows = frame.count(1)
     tiles = frame.number(
         lambda job: (
             ceil_div(job.dims[0].size, side)

@@ -219,10 +219,8 @@ class Plan:
         span, slot, fold = ceil_div(along.size, pieces.size), len(self.operands), self.body.folds[0]
         shape = (span, *(dim.size for dim in kept), pieces.size - 1)
         strides = (0, *(math.prod(shape[1:i]) for i in range(1, len(shape))))
-        partials, scratch = (
-            Operand(TENSOR, RESULT, fold.dtype, strides),
-            (math.prod(shape[1:]), fold.dtype),
-        )
+        partials = Operand(TENSOR, RESULT, fold.dtype, strides)
+        scratch = (math.prod(shape[1:]), fold.dtype)
         operands = [
             each._replace(strides=(*each.strides[:-1], each.strides[0] * span))
             for each in as_loop(self.body, self.dims, self.operands).operands

@@ -131,10 +131,8 @@ def _plan(
     rule: Any = _nearest
     options: Any = [mode == "nearest-exact"]
     if mode in _RANKS:
-        rule, real = (
-            _smoothed if antialias else _blended,
-            float64 if x.dtype is float64 else float32,
-        )
+        rule = _smoothed if antialias else _blended
+        real = float64 if x.dtype is float64 else float32
         options = [bool(corners), real.numpy.type, mode == "bicubic"]
     every = tuple((rule, *each, *options) for each in zip(x.shape[2:], lengths, factors))
     if x.dtype is uint8 and mode in _RANKS:

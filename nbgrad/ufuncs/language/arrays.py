@@ -84,10 +84,8 @@ def _sliced(builder: Builder, piece: slice, extent: Any) -> tuple[Any, Any, Any]
         index = select(builder.less(index, 0), index + extent, index)
         return select(builder.less(index, low), low, select(builder.less(high, index), high, index))
 
-    start, stop = (
-        bound(piece.start, high if step < 0 else low),
-        bound(piece.stop, low if step < 0 else high),
-    )
+    start = bound(piece.start, high if step < 0 else low)
+    stop = bound(piece.stop, low if step < 0 else high)
     count = builder.cast(count_of_range(builder, start, stop, step), int64)
     return start, step, plain(select(builder.less(count, 0), 0, count))
 

@@ -227,20 +227,8 @@ def _table() -> dict[Any, Function]:
         math.gamma: pointwise(gamma),
         math.fmod: costly(arithmetic.fmod),
     }
-    for kind in (
-        int,
-        float,
-        np.float32,
-        np.float64,
-        np.bool_,
-        np.int8,
-        np.int16,
-        np.int32,
-        np.int64,
-        np.uint8,
-        np.uint16,
-        np.uint32,
-    ):
+    integers = np.int8, np.int16, np.int32, np.int64, np.uint8, np.uint16, np.uint32
+    for kind in (int, float, np.float32, np.float64, np.bool_, *integers):
         table[kind] = conversion(kind)
     spellings = (
         "add:add subtract:sub multiply:mul divide:truediv floor_divide:floordiv remainder:mod "
@@ -261,22 +249,8 @@ def _table() -> dict[Any, Function]:
 
 
 FUNCTIONS = _table()
-_METHODS = {
-    name: getattr(np, name)
-    for name in (
-        "sum",
-        "prod",
-        "mean",
-        "min",
-        "max",
-        "argmin",
-        "argmax",
-        "any",
-        "all",
-        "copy",
-        "dot",
-    )
-}
+_FOLDS = "sum", "prod", "mean", "min", "max", "argmin", "argmax", "any", "all"
+_METHODS = {name: getattr(np, name) for name in (*_FOLDS, "copy", "dot")}
 
 
 def attribute(builder: Builder, array: Any, name: str) -> Any:
