@@ -15,6 +15,7 @@ def test_the_table_is_current():
     page = runpy.run_path(str(ROOT / "tools" / "coverage.py"))["page"]()
     assert page == (ROOT / "docs" / "coverage.md").read_text("utf-8"), "run tools/coverage.py"
     assert " exp(_) " in page and " DataLoader " in page and "q_scale" not in page
+    assert " erfcx " in page  # `special` imports all of its names
 
 
 @pytest.mark.parametrize("module", namespaces(), ids=lambda module: module.__name__)

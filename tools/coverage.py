@@ -20,9 +20,11 @@ from nbgrad.core.coverage import namespaces  # noqa: E402
 HEADING = """\
 # Coverage
 
-These are nbgrad's public names. Any other name of PyTorch's raises an `AttributeError` that points
-here. `exp(_)` stands for `exp` and `exp_`. [Differences](differences.md) lists where behaviour
-departs from PyTorch's. `python tools/coverage.py` writes this page from the code.
+These are nbgrad's public names, apart from those of [`optimize`](interop.md) and of
+[back ends](devices.md#registering-a-back-end). Any other name of PyTorch's raises an
+`AttributeError` that points here. `exp(_)` stands for `exp` and `exp_`.
+[Differences](differences.md) lists where behaviour departs from PyTorch's.
+`python tools/coverage.py` writes this page from the code.
 
 | Namespace | Names |
 |---|---|
@@ -30,12 +32,11 @@ departs from PyTorch's. `python tools/coverage.py` writes this page from the cod
 
 
 def public_names(module: ModuleType) -> set[str]:
-    """A package offers all that it imports, and a plain module only what it defines."""
-    names = getattr(module, "__all__", None) or [
-        name
-        for name, value in vars(module).items()
-        if hasattr(module, "__path__") or getattr(value, "__module__", None) == module.__name__
-    ]
+    """A plain module offers what it defines. A package, or one that only gathers, offers all."""
+    everything = vars(module)
+    own = [n for n in everything if getattr(everything[n], "__module__", None) == module.__name__]
+    gathers = hasattr(module, "__path__") or not own
+    names = getattr(module, "__all__", everything if gathers else own)
     hidden = ModuleType, TypeAliasType
     return {n for n in names if n[0] != "_" and not isinstance(getattr(module, n), hidden)}
 

@@ -11,7 +11,7 @@ _NAMESPACES = """
     accelerator backends.cudnn backends.mps nn.utils.rnn
     autograd autograd.forward_ad autograd.functional cuda distributed fft func linalg nn
     nn.functional nn.init nn.parallel nn.utils optim optim.lr_scheduler sparse special testing utils
-    utils.checkpoint utils.data"""
+    utils.checkpoint utils.data utils.dlpack"""
 _TABLE = "The manual's coverage table, docs/coverage.md, lists what nbgrad has"
 
 
@@ -29,7 +29,7 @@ def _not_in_module(module: str, name: str) -> NoReturn:
 class _Absent:
     """Raises when it is read, unless an instance or a subclass has that attribute itself.
 
-    One `__getattr__` would be simpler, but under Python 3.11 it slows every attribute of a class.
+    One `__getattr__` would be simpler, but CPython then stops specialising reads of properties.
     """
 
     def __init__(self, name: str) -> None:
