@@ -55,7 +55,7 @@ from nbgrad.primitives.views import restride
 from nbgrad.sparse import accessors, entries, protocols
 from nbgrad.sparse import conversion as layouts
 
-type Method = Callable[..., "Tensor"]
+type Method = Callable[..., Tensor]
 
 
 def _with_in_place(function: Operator) -> tuple[Method, Method]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbgrad.core import layout
 from nbgrad.core.devices import device as Device
+from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import Shape, Size, Strides
 
@@ -89,6 +90,11 @@ class Spec:
 
 # What a plan knows of an operand: a tensor's spec, or the type of a Python number.
 type Key = Spec | type
+
+
+def dtype_of(key: Key) -> DType:
+    return key.dtype if isinstance(key, Spec) else OF_NUMBER[key]
+
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
 _interning = threading.RLock()

@@ -31,7 +31,7 @@ from nbgrad.primitives import generated
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
-type Maker = Callable[[Spec], "Tensor"]
+type Maker = Callable[[Spec], Tensor]
 
 
 def shape_argument(sizes: tuple[Any, ...], keyword: Any, function: str) -> tuple[int, ...]:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 type Labels = tuple[Hashable, ...]
 type Step = tuple[Any, ...]  # the name of a method, then its arguments
-type Contraction = Callable[[Sequence["Tensor"]], "Tensor"]
+type Contraction = Callable[[Sequence[Tensor]], Tensor]
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")

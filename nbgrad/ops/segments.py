@@ -21,7 +21,7 @@ from nbgrad.primitives.piecewise import limits_of, maximum, minimum
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
-type Total = Callable[[Any, Any], "Tensor"]  # a table, with the values added where they land
+type Total = Callable[[Any, Any], Tensor]  # a table, with the values added where they land
 
 _COMBINE: dict[str, Any] = {
     "sum": operator.add,

@@ -1,4 +1,4 @@
-"""Reductions and normalisations that are ordinary tensor code."""
+"""Reductions that are ordinary tensor code."""
 
 from __future__ import annotations
 

@@ -35,8 +35,6 @@ __all__ = [
     "StepLR",
 ]
 
-_LRScheduler = LRScheduler  # the name that older programs subclass
-
 
 def _require(holds: bool, name: str, wanted: str, value: Any) -> None:
     if not holds:

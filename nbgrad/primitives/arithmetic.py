@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from nbgrad.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, OF_NUMBER, bool_
+from nbgrad.core.dtypes import BOOLEAN, COMPLEX, FLOATING, INTEGER, bool_
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.spec import Key, Spec
+from nbgrad.core.spec import Key, Spec, dtype_of
 from nbgrad.kernels.expr import rarely, require, select
 from nbgrad.kernels.values import cast, choose
 from nbgrad.primitives.define import INT_TO_FLOAT, REAL, TO_REAL, math, pointwise
@@ -16,24 +16,20 @@ ORDERED = (INTEGER, FLOATING)
 EITHER = ("x", "y")
 
 
-def _dtype(key: Key) -> DType:
-    return key.dtype if isinstance(key, Spec) else OF_NUMBER[key]
-
-
 def _check_factor(common: DType, *keys: Key) -> None:
     """The last operand scales the others, so it must not be of a higher kind than they are."""
     factor = keys[-1]
     if isinstance(factor, Spec) and factor.ndim:
         raise TypeError(f"alpha must be a number, not a tensor of shape {list(factor.shape)}")
-    kind = _dtype(factor).kind
+    kind = dtype_of(factor).kind
     if kind > max(common.kind, INTEGER) or (kind == BOOLEAN and common.kind != BOOLEAN):
         raise RuntimeError(
-            f"argument alpha must not be of type {_dtype(factor)} for a result of {common}"
+            f"argument alpha must not be of type {dtype_of(factor)} for a result of {common}"
         )
 
 
 def _check_subtraction(common: DType, *keys: Key) -> None:
-    if bool_ in map(_dtype, keys[:2]):
+    if bool_ in map(dtype_of, keys[:2]):
         raise NotImplementedError(
             "Subtraction, the `-` operator, with a bool tensor is not supported. "
             "Use `^` for the difference of two masks, or `~` to invert one."
@@ -284,7 +280,7 @@ def addcmul(x: Any, a: Any, b: Any, value: Any) -> Any:
 
 
 def _check_inexact_quotient(common: DType, x: Key, a: Key, b: Key, value: Key) -> None:
-    if max(_dtype(a).kind, _dtype(b).kind) < FLOATING:
+    if max(dtype_of(a).kind, dtype_of(b).kind) < FLOATING:
         raise RuntimeError("Integer division with addcdiv is not supported: convert to float first")
 
 

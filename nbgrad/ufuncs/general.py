@@ -9,7 +9,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.dtypes import bool_, int64
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.spec import Key, Spec
+from nbgrad.core.spec import Key, Spec, dtype_of
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.batching import fully_unwrapped
 from nbgrad.graph.plans import key_of
@@ -25,14 +25,7 @@ from nbgrad.ufuncs.language.scalars import converted
 from nbgrad.ufuncs.language.values import Memory
 from nbgrad.ufuncs.launches import Setting, batch_of
 from nbgrad.ufuncs.operators import RuledRun, Run
-from nbgrad.ufuncs.signatures import (
-    Layout,
-    Signature,
-    Typing,
-    dtype_of,
-    parse_signatures,
-    typing_of,
-)
+from nbgrad.ufuncs.signatures import Layout, Signature, Typing, parse_signatures, typing_of
 from nbgrad.ufuncs.surveys import measuring
 from nbgrad.ufuncs.sweeps import largest, rounded_up
 

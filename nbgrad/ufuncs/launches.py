@@ -12,7 +12,7 @@ from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.dtypes import int64
 from nbgrad.core.layout import Shape
 from nbgrad.core.promotion import common_device
-from nbgrad.core.spec import Key, Spec, spec_of
+from nbgrad.core.spec import Key, Spec, dtype_of, spec_of
 from nbgrad.fusion.program import native_backend
 from nbgrad.graph.base import allocate
 from nbgrad.graph.capture import JobGate
@@ -22,7 +22,6 @@ from nbgrad.kernels.routines.statements import Buffer, Routine
 from nbgrad.kernels.routines.terms import evaluate
 from nbgrad.ufuncs.derivatives.tapes import TAPE
 from nbgrad.ufuncs.language.arrays import stored_as
-from nbgrad.ufuncs.signatures import dtype_of
 from nbgrad.ufuncs.surveys import diagnosing
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbgrad.core import dtypes
-from nbgrad.core.dtypes import FLOATING, OF_NUMBER
+from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import common_dtype, promote_types
-from nbgrad.core.spec import Key, Spec
+from nbgrad.core.spec import Key, Spec, dtype_of
 
 _NAME = re.compile(r"[A-Za-z_][\w.]*")
 _NUMBAS = {"boolean": "bool", "b1": "bool", "float_": "float32", "int_": "int64"}
@@ -79,10 +79,6 @@ def parse_signatures(given: Any, count: int) -> list[Signature]:
         if len(each.arguments) != count:
             raise TypeError(f"a signature has {len(each.arguments)} types, but {count} are needed")
     return found
-
-
-def dtype_of(key: Key) -> DType:
-    return key.dtype if isinstance(key, Spec) else OF_NUMBER[key]
 
 
 class Typing(NamedTuple):
