@@ -9,7 +9,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import layout
 from nbgrad.core.dtypes import bool_, int64
 from nbgrad.core.dtypes import dtype as DType
-from nbgrad.core.spec import Key, Spec
+from nbgrad.core.spec import Key, Spec, dtype_of
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.batching import fully_unwrapped
 from nbgrad.graph.plans import key_of
@@ -25,14 +25,7 @@ from nbgrad.ufuncs.language.scalars import converted
 from nbgrad.ufuncs.language.values import Memory
 from nbgrad.ufuncs.launches import Setting, batch_of
 from nbgrad.ufuncs.operators import RuledRun, Run
-from nbgrad.ufuncs.signatures import (
-    Layout,
-    Signature,
-    Typing,
-    dtype_of,
-    parse_signatures,
-    typing_of,
-)
+from nbgrad.ufuncs.signatures import Layout, Signature, Typing, parse_signatures, typing_of
 from nbgrad.ufuncs.surveys import measuring
 from nbgrad.ufuncs.sweeps import largest, rounded_up
 
@@ -96,10 +89,8 @@ class Generalized(Kernel):
 
     def _sizes(self, shapes: Sequence[Sequence[int]]) -> dict[Any, int]:
         sizes: dict[Any, int] = {}
-        cores, names = (
-            (*self._cores.inputs, *self._cores.outputs),
-            self.py_func.__code__.co_varnames,
-        )
+        cores = (*self._cores.inputs, *self._cores.outputs)
+        names = self.py_func.__code__.co_varnames
         for name, core, shape in zip(names, cores, shapes):
             wanted = f"({', '.join(map(str, core))})"
             if len(shape) < len(core):
@@ -152,10 +143,8 @@ class Generalized(Kernel):
         self, typing: Typing, numbers: Any, fixed: dict[Any, int], least: int, kinds: list[Any]
     ) -> Routine:
         builder = Builder(typing.floats.computed_as, self._constants, has_arrays=True)
-        cores, names = (
-            (*self._cores.inputs, *self._cores.outputs),
-            self.py_func.__code__.co_varnames,
-        )
+        cores = (*self._cores.inputs, *self._cores.outputs)
+        names = self.py_func.__code__.co_varnames
         builder.prover.least = {size(dim): least for core in cores for dim in core}
         memories, arguments = [], []
         for slot, dtype in enumerate(
