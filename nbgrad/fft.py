@@ -17,6 +17,7 @@ from nbgrad.backends.base import Launch
 from nbgrad.core import dtypes, layout
 from nbgrad.core.layout import as_int, as_ints, wrap_dim
 from nbgrad.core.spec import Spec
+from nbgrad.fusion.recurring import recurring
 from nbgrad.graph import overrides
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.dispatch import planned
@@ -186,11 +187,13 @@ def _shifted(name: str, input: Tensor, dim: Any, direction: int) -> Tensor:
     return joining.roll(input, [direction * (input.size(each) // 2) for each in dims], dims)
 
 
+@recurring
 def fftshift(input: Tensor, dim: Any = None) -> Tensor:
     """Move frequency zero to the middle, by default of every dimension."""
     return _shifted("fftshift", input, dim, 1)
 
 
+@recurring
 def ifftshift(input: Tensor, dim: Any = None) -> Tensor:
     """Undo `fftshift`."""
     return _shifted("ifftshift", input, dim, -1)

@@ -371,3 +371,17 @@ def test_short_rows_share_a_vector(dtype, columns, device, rng):
     assert_equal(r > c, per_row > per_column)
     assert_equal(x[:, 1:].sub_(r[1:]), whole[:, 1:] - per_row[1:])
     assert_equal(x[:, 0], whole[:, 0])
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_scatters_that_pick_places_often_lose_nothing(dim, rng):
+    source, places = rng.integers(9, size=(40, 50, 300)), rng.integers(3, size=(40, 50, 300))
+    for picks in (places, places.take([0], dim - 1).take([0], dim - 2)):
+        expected, at = np.zeros_like(source), list(np.indices(source.shape))
+        at[dim] = picks
+        np.add.at(expected, tuple(at), source)
+        total, addend, index = map(nbgrad.tensor, (np.zeros_like(source), source, picks))
+        if picks is places:
+            assert total.scatter_add(dim, index, addend).tolist() == expected.tolist()
+        else:
+            assert total.index_add(dim, index.view(-1), addend).tolist() == expected.tolist()

@@ -16,7 +16,7 @@ def warm_up(s, o, then):
 
 
 def custom(s, o, **options):
-    class InverseRoot(s.LRScheduler):
+    class InverseRoot(s._LRScheduler):
         def get_lr(self):
             return [base / math.sqrt(self._step_count) for base in self.base_lrs]
 

@@ -93,7 +93,6 @@ class Plans:
         _all_plans.add(self)
 
     def find(self, keys: Sequence[Key], parameters: tuple[Any, ...] = ()) -> Launch:
-        global _plan_count
         if flags_of(keys) & SPARSE:  # never cached, so no primitive's lookup can find a plan
             if type(self) is not Plans or self.name not in _sparse_operators:
                 refuse_sparse(f"{self.name}()")
@@ -103,11 +102,15 @@ class Plans:
         plan = self.table.get(key)
         if plan is None:
             mode.planning = self.name
-            plan = self.build(tuple(keys), *parameters)
-            if _plan_count >= PLAN_LIMIT:
-                clear_plans()
-            _plan_count += 1
-            self.table[key] = plan
+            plan = self.keep(key, self.build(tuple(keys), *parameters))
+        return plan
+
+    def keep(self, key: Any, plan: Launch) -> Launch:
+        global _plan_count
+        if _plan_count >= PLAN_LIMIT:
+            clear_plans()
+        _plan_count += 1
+        self.table[key] = plan
         return plan
 
     def miss(self, operands: Sequence[Any], parameters: tuple[Any, ...] = ()) -> Any:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import layout
 from nbgrad.core.dtypes import int64
 from nbgrad.core.layout import as_int, as_ints, wrap_dim, wrap_dims
+from nbgrad.fusion.recurring import recurring
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.batching import batched_like
 from nbgrad.graph.naming import named
@@ -61,6 +62,7 @@ dstack = _stacker("dstack", atleast_3d, 2, "`cat` along the third dimension, add
 column_stack = _stacker("column_stack", _as_column, 1, "`hstack` that takes vectors as columns.")
 
 
+@recurring
 def tile(input: Tensor, *counts: Any, dims: Any = None) -> Tensor:
     """`Tensor.repeat`, with leading counts of 1 left out."""
     check_tensor(input, "tile")
@@ -130,6 +132,7 @@ flipud = _mirror("flipud", 0, "A copy with the first dimension reversed.")
 fliplr = _mirror("fliplr", 1, "A copy with the second dimension reversed.")
 
 
+@recurring
 def rot90(input: Tensor, k: int = 1, dims: Any = (0, 1)) -> Tensor:
     """A copy turned ``k`` quarters, from the first of ``dims`` toward the second."""
     check_tensor(input, "rot90")
@@ -142,6 +145,7 @@ def rot90(input: Tensor, k: int = 1, dims: Any = (0, 1)) -> Tensor:
     return flipped.transpose(first, second) if turns % 2 else flipped
 
 
+@recurring
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Matrices over ``dim1`` and ``dim2`` that have the last dimension as a diagonal."""
     check_tensor(input, "diag_embed")
@@ -154,6 +158,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     return result
 
 
+@recurring
 def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     """The matrix that has all the elements on one diagonal."""
     check_tensor(input, "diagflat")
@@ -174,6 +179,7 @@ def fill_diagonal_(self: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
     return self
 
 
+@recurring
 def block_diag(*tensors: Tensor) -> Tensor:
     """The matrix with these matrices, or rows, along its diagonal and zeros elsewhere."""
     check_list(tensors, "block_diag", RuntimeError)
@@ -189,6 +195,7 @@ def block_diag(*tensors: Tensor) -> Tensor:
     return cat(list(map(band, blocks, starts, starts[1:])))
 
 
+@recurring
 def cartesian_prod(*tensors: Tensor) -> Tensor:
     """A row for each way to take one element from each vector."""
     grids = meshgrid(tensors)

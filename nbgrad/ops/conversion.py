@@ -124,7 +124,8 @@ def cuda(
 
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     check_tensor(other, "type_as", "other")
-    return to(self, other)
+    mine, theirs = self._spec, other._spec
+    return self if mine.dtype is theirs.dtype and mine.device is theirs.device else to(self, other)
 
 
 def detach(input: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import dtypes, layout
 from nbgrad.core.dtypes import FLOATING, INTEGER, bool_
 from nbgrad.core.promotion import common_dtype
+from nbgrad.fusion.recurring import recurring
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
@@ -114,6 +115,7 @@ def power_operator(self: Tensor, exponent: Any) -> Tensor:
     return _power(self, operand)(self, operand)
 
 
+@recurring
 def float_power(input: Any, exponent: Any, *, out: Tensor | None = None) -> Tensor:
     """`pow` in double precision."""
     wide = dtypes.complex128 if result_type(input, exponent).is_complex else dtypes.float64

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core import layout
 from nbgrad.core.dtypes import int32, int64
 from nbgrad.core.layout import as_int, as_ints, wrap_dim
+from nbgrad.fusion.recurring import recurring
 from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.graph.families.views import view_of
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
 from nbgrad.ops import views
@@ -66,6 +68,12 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
             f"(the size of dimension {dim}), but got {list(sizes)}"
         )
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    if not tensor._spec.flags:
+        spec, step, distinct = tensor._spec, tensor._spec.strides[dim], set(sizes)
+        specs = {
+            n: spec.viewed(layout.replaced(spec.shape, dim, n), spec.strides) for n in distinct
+        }
+        return tuple([view_of(tensor, specs[b - a], tensor._offset + a * step) for a, b in bounds])
     return tuple([views.sliced(tensor, dim, start, stop) for start, stop in bounds])
 
 
@@ -88,10 +96,15 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Every slice along ``dim``, as views."""
     check_tensor(input, "unbind")
     dim = views.existing_dim(input, dim)
-    pattern = (*[WHOLE] * dim, SELECT)
-    return tuple([index.call((input, i), *pattern) for i in range(input._spec.shape[dim])])
+    spec, pattern = input._spec, (*[WHOLE] * dim, SELECT)
+    if not spec.flags:
+        each = spec.viewed(layout.replaced(spec.shape, dim), layout.replaced(spec.strides, dim))
+        start, step = input._offset, spec.strides[dim]
+        return tuple([view_of(input, each, start + i * step) for i in range(spec.shape[dim])])
+    return tuple([index.call((input, i), *pattern) for i in range(spec.shape[dim])])
 
 
+@recurring
 def repeat(self: Tensor, *counts: Any, repeats: Any = None) -> Tensor:
     """Tile the tensor, so many times along each dimension."""
     times = shape_argument(counts, repeats, "repeat")
@@ -150,6 +163,7 @@ def flip(input: Tensor, *which: Any, dims: Any = None) -> Tensor:
     return copies.flip(input, shape_argument(which, dims, "flip"))
 
 
+@recurring
 def roll(input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
     """Shift elements along dimensions, wrapping around.
 
@@ -188,11 +202,13 @@ def _triangle(
     return (input, columns, rows) if lower else (input, rows, columns)
 
 
+@recurring
 def tril(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Each matrix with zeros above the given diagonal."""
     return logic.keep_up_to(*_triangle(input, diagonal, True, "tril"), out=out)
 
 
+@recurring
 def triu(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Each matrix with zeros below the given diagonal."""
     return logic.keep_up_to(*_triangle(input, diagonal, False, "triu"), out=out)
@@ -221,6 +237,7 @@ tril_indices = _triangle_indices("tril_indices", tril)
 triu_indices = _triangle_indices("triu_indices", triu)
 
 
+@recurring
 def diag(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tensor:
     """A matrix's diagonal, or the matrix that has a vector as its diagonal."""
     check_tensor(input, "diag")

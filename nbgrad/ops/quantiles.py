@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.dtypes import bool_, float32, float64, int64
 from nbgrad.core.layout import wrap_dim
+from nbgrad.fusion.recurring import recurring
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
@@ -57,7 +58,7 @@ def _median(name: str, locate: Callable[[Tensor, int, int], Tensor], doc: str) -
             value = with_derivatives_of(value, where(ties, flat, 0.0).sum() / ties.sum())
         return deliver(name, value, out)
 
-    return named(function, name, doc)
+    return recurring(named(function, name, doc))
 
 
 median = _median(

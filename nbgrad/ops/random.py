@@ -24,8 +24,9 @@ from nbgrad.ops.creation import Maker, finish, finish_like, shape_argument
 from nbgrad.ops.generator import Generator, next_stream, return_stream
 from nbgrad.ops.scalars import as_real, check_fits
 from nbgrad.primitives import generated
-from nbgrad.primitives.define import Operator
+from nbgrad.primitives.define import Operator, pointwise
 from nbgrad.primitives.logic import where
+from nbgrad.primitives.ordering import rank_rows
 from nbgrad.primitives.rows import argsort_rows
 
 if TYPE_CHECKING:
@@ -191,7 +192,7 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Any) -> T
         keys = _draw(
             generated.integers, spec_of((1, spec.numel), None, int64, spec.device), generator, 0, 0
         )
-        return argsort_rows(keys).view(-1).to(spec.dtype)
+        return rank_rows(keys, False, 0, spec.numel).view(-1).to(spec.dtype)
 
     return finish(make, (as_int(n, "n"),), int64, **options)
 
@@ -271,10 +272,15 @@ def coin_flips(spec: Spec, p: float, generator: Generator | None = None) -> Tens
     return _draw(generated.below, spec, generator, math.ceil(p * 2**53))
 
 
+@pointwise(name="bernoulli")
+def _is_probability(p: Any) -> Any:
+    return (p >= 0) & (p <= 1)
+
+
 def _bernoulli(generator: Generator | None, p: Any) -> Maker:
     if isinstance(p, AnyTensor):
         p = p.detach()
-        if not p.is_floating_point() or not _holds((p >= 0) & (p <= 1)):
+        if not p.is_floating_point() or not _holds(_is_probability(p)):
             raise RuntimeError(
                 f"bernoulli expects floating point probabilities in [0, 1] (got {p.dtype})"
             )

@@ -5,11 +5,17 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from nbgrad.backends import backend_of
 from nbgrad.core import layout
 from nbgrad.core.dtypes import INTEGER, bool_, int32, int64
-from nbgrad.graph.base import AnyTensor, check_tensor
+from nbgrad.core.spec import Spec, spec_of
+from nbgrad.fusion.recurring import recurring
+from nbgrad.graph.base import AnyTensor, check_tensor, make
 from nbgrad.graph.families.indexed import Style
 from nbgrad.graph.out import deliver
+from nbgrad.ops.host import host_values
 from nbgrad.ops.joining import cat, stack
 from nbgrad.ops.mutating import in_place_of
 from nbgrad.ops.scalars import as_fill_value
@@ -20,6 +26,7 @@ from nbgrad.primitives.logic import where
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
 
+_FEW_TO_UNRAVEL = 8192
 _REDUCTIONS = {None: None, "add": operator.add, "multiply": operator.mul}
 
 
@@ -286,11 +293,22 @@ def scatter_add_(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter_(self, dim, index, src, reduce="add")
 
 
+def _on_host(indices: np.ndarray[Any, Any], model: Spec) -> Tensor:
+    return make(spec_of(indices.shape, None, int64, model.device), indices.ravel())
+
+
 def nonzero(input: Tensor, *, as_tuple: bool = False, out: Tensor | None = None) -> Any:
     """The indices of the non-zero elements: a row each, or with ``as_tuple`` a vector a dim."""
     check_tensor(input, "nonzero")
     if as_tuple and out is not None:
         raise TypeError("nonzero does not support the out kwarg when as_tuple is True")
+    spec = input._spec
+    is_quicker_in_numpy = spec.ndim == 1 or 0 < spec.ndim * spec.numel <= _FEW_TO_UNRAVEL
+    if is_quicker_in_numpy and backend_of(spec.device).has_host_libraries and not spec.flags:
+        found = host_values(input).nonzero()
+        if as_tuple:
+            return tuple([_on_host(each, spec) for each in found])
+        return deliver("nonzero", _on_host(np.array(found).T, spec), out)
     mask = input.to(bool_).reshape(-1)
     count = mask.count_nonzero().item()
     rest, coordinates = indexed.true_positions(mask, count)[:count], []
@@ -319,6 +337,7 @@ def argwhere(input: Tensor) -> Tensor:
     return nonzero(input)
 
 
+@recurring
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """A copy with the elements of ``source``, in order, wherever ``mask`` is true."""
     check_tensor(source, "masked_scatter", "source")
@@ -340,6 +359,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 masked_scatter_ = in_place_of(masked_scatter, saves_input=False)
 
 
+@recurring
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     """Row-major positions in a tensor of ``shape``, as an index for each of its dimensions."""
     check_tensor(indices, "unravel_index", "indices")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from nbgrad.core.dtypes import FLOATING, bool_, uint8
 from nbgrad.core.layout import as_int, replaced, wrap_dim, wrap_dims
 from nbgrad.fusion.fused import fused
+from nbgrad.fusion.recurring import recurring
 from nbgrad.graph.base import check_tensor
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import deliver
@@ -59,6 +60,7 @@ def _neighbours(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return sliced(x, dim, 0, -1), sliced(x, dim, 1, x._spec.shape[dim])
 
 
+@recurring
 def diff(
     input: Tensor,
     n: int = 1,

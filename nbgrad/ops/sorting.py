@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgrad.core.dtypes import bool_, int32, int64
 from nbgrad.core.layout import as_int, wrap_dim
+from nbgrad.fusion.recurring import recurring
 from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.out import deliver, deliver_all
 from nbgrad.ops.conversion import cast
@@ -42,6 +43,7 @@ def ranked(input: Tensor, dim: int, start: int, stop: int, descending: bool = Fa
     return found.transpose(dim, -1).contiguous()
 
 
+@recurring
 def argsort(
     input: Tensor,
     dim: int = -1,
@@ -55,6 +57,7 @@ def argsort(
     return deliver("argsort", order, out)
 
 
+@recurring
 def sort(
     input: Tensor,
     dim: int = -1,
@@ -72,11 +75,13 @@ def sort(
     return elements_at("sort", input, dim, order, out=out)
 
 
+@recurring
 def msort(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The values of `sort` along the first dimension."""
     return deliver("msort", sort(input, 0).values, out)
 
 
+@recurring
 def topk(
     input: Tensor,
     k: int,
@@ -92,6 +97,7 @@ def topk(
     return elements_at("topk", input, dim, order, out=out)
 
 
+@recurring
 def kthvalue(
     input: Tensor, k: int, dim: int = -1, keepdim: bool = False, *, out: Any = None
 ) -> Extremes:
@@ -102,6 +108,7 @@ def kthvalue(
     return Extremes(*deliver_all("kthvalue", found, out, apart_from=[input]))
 
 
+@recurring
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False, *, out: Any = None) -> Extremes:
     """The least of the commonest values along ``dim``, and where it last occurs."""
     nonzero_length("mode", input, dim)
@@ -124,6 +131,7 @@ def _sorted_by(table: Tensor, sorter: Tensor) -> Tensor:
     return table.gather(-1, sorter)
 
 
+@recurring
 def searchsorted(
     sorted_sequence: Tensor,
     input: Any,
@@ -164,6 +172,7 @@ def searchsorted(
     return deliver("searchsorted", found, out)
 
 
+@recurring
 def bucketize(
     input: Any,
     boundaries: Tensor,
@@ -179,6 +188,7 @@ def bucketize(
     return searchsorted(boundaries, input, out_int32=out_int32, right=right, out=out)
 
 
+@recurring
 def isin(
     elements: Any,
     test_elements: Any,

@@ -193,9 +193,9 @@ def expand_as(self: Tensor, other: Tensor) -> Tensor:
     return views.expand(self, other._spec.shape)
 
 
-def broadcast_to(input: Tensor, size: Any) -> Tensor:
+def broadcast_to(input: Tensor, *sizes: Any, size: Any = None) -> Tensor:
     """`Tensor.expand`, as a function."""
-    return views.expand(input, size)
+    return views.expand(input, _listed(sizes, size, "broadcast_to"))
 
 
 def broadcast_shapes(*shapes: Any) -> layout.Size:

@@ -35,6 +35,8 @@ __all__ = [
     "StepLR",
 ]
 
+_LRScheduler = LRScheduler  # PyTorch has both names, and many programs subclass this one
+
 
 def _require(holds: bool, name: str, wanted: str, value: Any) -> None:
     if not holds:

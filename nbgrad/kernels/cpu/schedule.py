@@ -102,7 +102,7 @@ class _Plan:
             axis = axes[index]
             tiles = math.prod(each.tiles for each in axes)
             missing, is_single = wanted_tiles(nanoseconds) / tiles, tiles == 1
-            if missing >= 2 and not self.dims[index].folded:
+            if missing >= 2 and not (self.dims[index].folded or self._revisits(self.dims[index])):
                 pieces = min(
                     axis.tiles * missing,
                     max(axis.tiles, axis.size // shortest, 2 if is_single else 1),
@@ -168,10 +168,13 @@ class _Plan:
             axes[row_dim] = axes[row_dim]._replace(
                 tile=even_tile(max(axes[row_dim].tile, 64), 1, 16)
             )
-        grid = make_grid(
-            kernel.address(shape), axes, 0, row_dim, nanoseconds, independent=not self.body.scatters
-        )
+        apart = not any(axis.tiles > 1 and self._revisits(d) for axis, d in zip(axes, self.dims))
+        grid = make_grid(kernel.address(shape), axes, 0, row_dim, nanoseconds, independent=apart)
         return Stage(grid, self.operands, self.body.used, self.body.written)
+
+    def _revisits(self, dim: Dim) -> bool:
+        """Whether two steps along it could scatter to one place, so that one thread must do both."""
+        return self.body.scatters and any(dim.strides[i] == 0 for i in self.body.written)
 
     def _collides(self, shape: Kernel) -> bool:
         """Whether two lanes of a scatter could write to one place."""
