@@ -54,7 +54,7 @@ def recurring[Function: Callable[..., Any]](function: Function) -> Function:
         except TypeError:
             return function(*args, **kwargs)
         if plan is None:
-            keys = [*itertools.takewhile(lambda each: type(each) is Spec, specs)]
+            keys: Any = [*itertools.takewhile(lambda each: type(each) is Spec, specs)]
             settings = args[len(keys) :]
             if not (keys and all(map(_is_setting, (*settings, *kwargs.values())))):
                 return function(*args, **kwargs)

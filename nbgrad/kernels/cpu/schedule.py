@@ -173,7 +173,7 @@ class _Plan:
         return Stage(grid, self.operands, self.body.used, self.body.written)
 
     def _revisits(self, dim: Dim) -> bool:
-        """Whether two steps along it could scatter to one place, so that one thread must do both."""
+        """Whether two steps along it could scatter to one place, so one thread must do both."""
         return self.body.scatters and any(dim.strides[i] == 0 for i in self.body.written)
 
     def _collides(self, shape: Kernel) -> bool:
