@@ -22,9 +22,14 @@ pytestmark = [
 
 ROUNDS = int(os.environ.get("NBGRAD_FUZZ_ROUNDS", "150"))
 EXTREMES = [0, 1, 2, 3, 12, 255, 2**16 - 1, 2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1, 2**64 - 1]
-ZIP, STREAM, OURS = (
+ZIP, STREAM, *OURS = (
     (DATA / name).read_bytes()
-    for name in ("torch_zip.pt", "torch_stream.pt", "version_1.safetensors")
+    for name in (
+        "torch_zip.pt",
+        "torch_stream.pt",
+        "version_1.safetensors",
+        "version_2.safetensors",
+    )
 )
 
 
@@ -165,7 +170,7 @@ def test_changed_pytorch_files_mean_what_they_do_to_pytorch(kind, rng, torch):
 
 @pytest.mark.parametrize("change", [with_bytes_changed, with_header_changed])
 def test_changed_files_of_ours_are_safe(change, rng):
-    assert list(survivors(lambda: change(OURS, rng)))
+    assert list(survivors(lambda: change(pick(rng, OURS), rng)))
 
 
 @pytest.mark.parametrize("change", [with_bytes_changed, with_header_changed])

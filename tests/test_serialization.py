@@ -83,6 +83,51 @@ def test_version_1_still_opens():
     assert back["views"][1].data_ptr() == back["weight"][1].data_ptr()
 
 
+def version_2_contents():
+    """What tests/data/version_2.safetensors holds. Neither may ever change."""
+    grid = np.arange(6.0).reshape(2, 3)
+    repeated = nbgrad.sparse_coo_tensor([[1, 1, 0]], [1.0, 2.0, 3.0], (4,))
+    return {
+        "grid": grid,
+        "arrays": [grid, grid.T[::-1], np.array(1j), np.zeros((0, 2), bool), np.array([2**64 - 1])],
+        "sets": [{1, 2}, {frozenset([3]): set()}],
+        "counts": collections.Counter({(1, 2): 5, "a": -1}),
+        "defaults": [collections.defaultdict(list, a=[1]), collections.defaultdict()],
+        "plain": [bytearray(b"\0\xff"), nbgrad.sparse_csr],
+        "sparse": [repeated, repeated, nn.Parameter(matrix().to_sparse_csr())],
+    }
+
+
+@pytest.mark.host
+def test_version_2_still_opens_and_is_written_only_where_needed():
+    contents = version_2_contents()
+    stored = nbgrad.load(Path(__file__).parent / "data" / "version_2.safetensors")
+    for back in (stored, round_trip(contents)):
+        assert repr(back) == repr(contents)
+        assert back["sparse"][0] is back["sparse"][1]
+        assert np.shares_memory(back["grid"], back["arrays"][0]) and back["grid"].flags.writeable
+    assert rb"\"version\":1" in saved(version_1_contents())
+    for value in contents.values():
+        assert rb"\"version\":2" in saved(value)
+
+
+@pytest.mark.host
+def test_arrays_stay_on_the_host_and_other_readers_find_them():
+    data = saved({"array": np.arange(3, dtype=">i4"), "tensor": matrix()})
+    back = loaded(data, "meta")
+    assert back["array"].tolist() == [0, 1, 2] and back["tensor"].is_meta
+    assert safetensors.numpy.load(data)["array"].tolist() == [0, 1, 2]
+    with pytest.raises(RuntimeError, match="cannot be checked on meta"):
+        round_trip(matrix().to_sparse(), "meta")
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["torch_zip.pt", "torch_stream.pt"])
+def test_what_pytorch_saved_can_be_saved_again(name):
+    theirs = nbgrad.load(Path(__file__).parent / "data" / name)
+    assert repr(round_trip(theirs)) == repr(theirs)
+
+
 @pytest.mark.parametrize("mmap", [False, True])
 def test_everything_through_a_path(path, mmap):
     contents = version_1_contents()
@@ -333,21 +378,16 @@ class Subclass(nbgrad.Tensor):
     pass
 
 
-class OtherLayout(nbgrad.Tensor):
-    layout = "sparse"
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (set, "set"),
-        (lambda: {frozenset(): 1}, "frozenset"),
-        (lambda: np.zeros(2), "ndarray"),
+        (lambda: {range(2): 1}, "range"),
+        (lambda: np.array(["a"]), "array of <U1"),
+        (lambda: np.ma.zeros(2), "MaskedArray"),
         (lambda: np.datetime64(1, "ns"), "datetime64"),
         (lambda: nn.Linear(1, 1), "state_dict"),
-        (lambda: collections.defaultdict(list), "defaultdict"),
+        (lambda: collections.defaultdict(lambda: 1), "defaultdict"),
         (lambda: matrix().as_subclass(Subclass), "as_subclass"),
-        (lambda: matrix().as_subclass(OtherLayout), "to_dense"),
     ],
 )
 def test_unsupported_values_are_located_before_writing(build, message):
@@ -462,7 +502,7 @@ def edited(entry=(), manifest=(), record=()):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        ({"manifest": {"version": 2, "tensors": None}}, "format version 2"),
+        ({"manifest": {"version": 3, "tensors": None}}, "format version 3"),
         ({"manifest": {"version": "1"}}, "not a format version"),
         ({"manifest": {"root": {"tensor": -1}}}, "no tensor -1"),
         ({"manifest": {"root": {"eval": "1"}}}, "unknown 'eval'"),

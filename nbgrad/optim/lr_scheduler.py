@@ -132,12 +132,8 @@ class MultiStepLR(_Decay):
         gamma: float = 0.1,
         last_epoch: int = -1,
     ) -> None:
-        self.milestones = dict(Counter(milestones))  # `save` takes no Counter
+        self.milestones = Counter(milestones)
         super().__init__(optimizer, gamma, last_epoch)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self.milestones = dict(self.milestones)  # PyTorch saves a Counter
 
     def _decays(self, epoch: int) -> int:
         return sum(count for milestone, count in self.milestones.items() if milestone <= epoch)

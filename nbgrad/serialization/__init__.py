@@ -11,7 +11,7 @@ from nbgrad.serialization.locations import MapLocation, Placement
 
 __all__ = ["load", "save"]
 
-VERSION = 1
+VERSION = 2
 _METADATA_KEY = "nbgrad"
 _FOREIGN: dict[bytes | tuple[bytes, ...], str] = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a bare pickle, which can run code.",
@@ -24,17 +24,17 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 def save(obj: Any, f: File) -> None:
-    """Write tensors and plain values, nested in dicts, lists and tuples, as a safetensors file.
+    """Write tensors, arrays and plain values, nested in containers, as a safetensors file.
 
     ``f`` is a path or a binary file. A path is replaced atomically, so a failure leaves the old
     file whole. Tied weights stay tied.
 
     >>> nbgrad.save({"epoch": 3, "weight": nbgrad.ones(2)}, "checkpoint.pt")  # doctest: +SKIP
     """
-    root, places = structure.encode(obj)
+    root, places, version = structure.encode(obj)
     records, entries = tensors.pack(places)
     manifest = {
-        "version": VERSION,
+        "version": version,
         "root": root,
         "tensors": records,
         "entries": {name: entry.shape for name, entry in entries.items()},
@@ -70,7 +70,7 @@ def load(
             root, records = _read_manifest(reader)
             loaded = tensors.unpack(records, reader, placement)
             with parsing("structure"):
-                return structure.decode(root, loaded)
+                return structure.Decoder(loaded, reader.source.size).decode(root)
     except BadFile as error:
         label = os.fspath(f) if isinstance(f, (str, os.PathLike)) else getattr(f, "name", f)
         raise RuntimeError(f"cannot load {label!r}: {error}") from None

@@ -1,7 +1,6 @@
 """All that a pickle from ``torch.save`` may name, and what stands in for each here."""
 
 import dataclasses
-import math
 import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
@@ -17,6 +16,8 @@ from nbgrad.core.spec import CONJ, NEG
 from nbgrad.graph.base import allocate
 from nbgrad.nn.parameter import Parameter
 from nbgrad.serialization.errors import BadFile, naturals, require
+from nbgrad.serialization.sparse import SparseLimit, require_indices
+from nbgrad.serialization.structure import ARRAY_TYPE, FACTORIES, LAYOUTS
 from nbgrad.serialization.tensors import META, Record, checked_spec
 from nbgrad.serialization.unpickling import Internal, as_key, as_tuple, as_value, typed
 from nbgrad.sparse.construction import sparse_compressed_tensor, sparse_coo_tensor
@@ -38,9 +39,8 @@ _STORAGE_TYPES = {
 }
 _DTYPES = {f"torch.{name}": dtype for name, dtype in dtypes.BY_NAME.items()}
 _OTHER_DTYPE = re.compile(r"torch\.(u?int|float|complex|bits|qu?int|QU?Int)\d\w*")
-_LAYOUTS = {str(each): each for each in vars(formats).values() if type(each) is formats.layout}
-_FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (dict, list, set, int, float)}
-_FACTORIES["collections.OrderedDict"] = OrderedDict
+_LAYOUTS = {str(each): each for each in LAYOUTS.values()}
+_FACTORIES = {f"{cls.__module__}.{name}": cls for name, cls in FACTORIES.items()}
 _TENSOR_CLASSES = {"torch.Tensor": Tensor, "torch.nn.parameter.Parameter": Parameter}
 # Protocol 2 spells names as Python 2 did, and NumPy 2 moved its own.
 _RENAMED = {
@@ -99,7 +99,7 @@ def _latin1(text: Any, encoding: Any) -> bytes:
 
 
 def _array_dtype(code: Any, align: Any, copy: Any) -> _ArrayDtype:
-    if not re.fullmatch(r"b1|[iu][1248]|f[248]|c8|c16", typed(code, "a NumPy dtype", str)):
+    if not ARRAY_TYPE.fullmatch(typed(code, "a NumPy dtype", str)):
         raise BadFile(f"it holds NumPy data of the type {code[:20]!r}, and only numbers are loaded")
     return _ArrayDtype(np.dtype(code))
 
@@ -159,7 +159,7 @@ class Allowed:
     """
 
     def __init__(self, file_size: int, tensors: list[Tensor] | None = None) -> None:
-        self.sparse_left = 8 * file_size  # elements; tensors may share their indices
+        self.sparse_limit = SparseLimit(file_size)
         self.tensors = None if tensors is None else iter(tensors)
         self.storages: dict[str, Storage] = {}
         self.records: list[Record] = []
@@ -271,14 +271,10 @@ class Allowed:
         parts = as_tuple(parts, "a sparse tensor's parts")
         *indices, values = (typed(each, "a sparse array", Tensor) for each in parts[: count + 1])
         shape = _size(parts[count + 1])
-        # These are copied, and a stride of 0 could make them any size.
-        for each in indices if count == 1 else (*indices, values):
-            self.sparse_left -= math.prod(size or 1 for size in each.shape)
-        require(self.sparse_left >= 0, "sparse tensors claim more entries than it holds")
+        self.sparse_limit.charge(layout, indices, values)
         if self.tensors is None:
             return values
-        if values.is_meta:
-            raise BadFile("a sparse tensor's indices cannot be checked on meta: load it on the CPU")
+        require_indices(values)
         options = {"device": values.device, "requires_grad": values.requires_grad}
         if count == 2:
             compressed, plain = indices

@@ -32,6 +32,7 @@ class Record(NamedTuple):
     offset: int = 0
     requires_grad: bool = False
     parameter: bool = False
+    array: bool = False  # it becomes a NumPy array, so it stays on the host
 
     def checked(self, held: int) -> Record:
         """Itself, if it is safe over an entry of so many bytes: kernels trust its layout."""
@@ -49,6 +50,7 @@ class Record(NamedTuple):
             "offset": self.offset,
             "requires_grad": self.requires_grad,
             "parameter": self.parameter,
+            "array": self.array,
             **{name: bool(spec.flags & flag) for name, flag in _FLAGS.items()},
         }
         return {
@@ -94,7 +96,7 @@ def parse(fields: dict[str, Any], reader: Safetensors) -> Record:
         require(entry.dtype is _stored_as(dtype), f"{name!r} holds {entry.dtype}, not {dtype}")
         require(dtype is entry.dtype or entry.shape[-1:] == (2,), f"{name!r} does not hold pairs")
         held = entry.nbytes
-    traits = bool(fields.get("requires_grad")), bool(fields.get("parameter"))
+    traits = (bool(fields.get(each)) for each in ("requires_grad", "parameter", "array"))
     return Record(spec, name, offset, *traits).checked(held)
 
 
@@ -129,14 +131,14 @@ def unpack(records: Sequence[Record], contents: Contents, placement: Placement) 
     _check_sharing(records)
     memories: dict[tuple[Any, ...], Tensor] = {}
     loaded = []
-    for spec, name, offset, requires_grad, parameter in records:
+    for spec, name, offset, requires_grad, parameter, is_array in records:
         if name is not None:
-            key = name, spec.dtype, spec.device, not spec.numel
+            key = name, spec.dtype, spec.device, not spec.numel, is_array
             offset = offset if spec.numel else 0
             if key not in memories:
                 values = _read(contents, name, spec)
                 flat = make(spec_of(values.shape, None, spec.dtype, HOST), values)
-                memories[key] = placement.moved(flat, spec.device)
+                memories[key] = flat if is_array else placement.moved(flat, spec.device)
             memory = memories[key]
             placed = spec_of(spec.shape, spec.strides, spec.dtype, memory.device, spec.flags)
             tensor = make(placed, memory._storage, memory._offset + offset, aliases_of(memory))
@@ -160,13 +162,13 @@ def pack(places: Sequence[Place]) -> tuple[list[dict[str, Any]], dict[str, Entry
     names: dict[int, str] = {}
     entries: dict[str, Entry] = {}
     # Top-level keys choose their names first, and each gets an entry for other readers to find.
-    for path, tensor, number in sorted(places, key=lambda place: not _is_top_key(place.path)):
+    for path, tensor, number, _ in sorted(places, key=lambda place: not _is_top_key(place.path)):
         owns_entry = number in views and views[number].owner == number and number not in names
         if owns_entry or (number in views and _is_top_key(path)):
             name = _free_name(path, entries)
             entries[name] = entries[names[number]] if number in names else _entry(tensor)
             names.setdefault(number, name)
-    records = []
+    records, arrays = [], {place.number for place in places if place.is_array}
     for number, tensor in tensors.items():
         if number in views:
             owner, spec, offset = views[number]
@@ -174,7 +176,9 @@ def pack(places: Sequence[Place]) -> tuple[list[dict[str, Any]], dict[str, Entry
         else:
             record = Record(tensor._spec.form.with_flags(tensor._spec.flags & ZERO), None)
         record = record._replace(
-            requires_grad=tensor.requires_grad, parameter=type(tensor) is Parameter
+            requires_grad=tensor.requires_grad,
+            parameter=type(tensor) is Parameter,
+            array=number in arrays,
         )
         records.append(record.to_json())
     return records, entries
