@@ -219,6 +219,30 @@ def unused_parameters_count_as_zero(rank, patch):
 
 
 @passing
+def a_rank_that_uses_no_parameter_keeps_in_step(rank, patch):
+    def step(model, x, used):
+        model.zero_grad()
+        loss_of(model, x, used).backward()
+
+    for run, wrap in ((step, None), (nbgrad.compile(step), None), (step, nbgrad.compile)):
+        model, reference = pair(rank, find_unused_parameters=True)
+        model = wrap(model) if wrap else model
+        for seed, uses in enumerate([([0], []), ([], [0]), ([0], []), ([0], [])]):
+            run(model, batch(seed, rank), uses[rank])
+            reference.zero_grad()
+            losses = [loss_of(reference, batch(seed, each), uses[each]) for each in range(2)]
+            (sum(losses) / 2).backward()
+            assert_same_gradients(model, reference)
+        for _ in range(2):
+            run(model, batch(0, rank), [])
+            assert all(each.grad is None for each in model.parameters())
+    model, _ = pair(rank)
+    with pytest.raises(RuntimeError, match=r"only rank 1 has weights.0.*find_unused_parameters"):
+        loss_of(model, batch(0, rank).requires_grad_(), [0] * rank).backward()
+    assert not model.requires_grad_(False)(batch(0, rank)).requires_grad
+
+
+@passing
 def parameters_may_thaw_but_not_be_replaced(rank, patch):
     module, reference = Branches(rank), Branches(0)
     module.weights[0].requires_grad_(False)

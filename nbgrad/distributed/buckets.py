@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nbgrad._tensor import Tensor
+from nbgrad.core.devices import HOST
+from nbgrad.core.dtypes import float32
 from nbgrad.distributed import vectors
 from nbgrad.distributed.world import Intent, World
+from nbgrad.ops.creation import empty
 from nbgrad.ops.joining import cat
 
 type Pairs = Iterator[tuple[int, Tensor]]  # a tensor's position, and its new values
@@ -44,6 +47,8 @@ def _unpacked(tensors: Sequence[Tensor], bucket: list[int], vector: Tensor) -> P
 
 def averages(world: World, intent: Intent, tensors: Sequence[Tensor], capacity: int) -> Pairs:
     """Each tensor's mean over the ranks. Every rank must iterate to the end."""
+    if not tensors:  # the other ranks may have some, and must hear of the difference
+        vectors.reduced(world, intent, empty(0, dtype=float32, device=HOST), "SUM")
     for bucket in in_buckets(tensors, capacity):
         total = vectors.reduced(world, intent, _packed(tensors, bucket), "SUM")
         yield from _unpacked(tensors, bucket, total.div_(world.size))

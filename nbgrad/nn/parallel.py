@@ -11,17 +11,19 @@ from nbgrad._tensor import Tensor
 from nbgrad.backends.base import resolve_device
 from nbgrad.core import dtypes
 from nbgrad.core.devices import HOST, device
+from nbgrad.core.spec import SPARSE
 from nbgrad.distributed import buckets, vectors
 from nbgrad.distributed.collectives import check_dense
 from nbgrad.distributed.membership import world_of
 from nbgrad.distributed.world import Intent, World
-from nbgrad.func.trees import mapped
+from nbgrad.func.trees import leaves, mapped
 from nbgrad.graph.base import aliases_of, tick
 from nbgrad.graph.modes import mode
+from nbgrad.graph.mutation import refreshed
 from nbgrad.graph.validation import strided
 from nbgrad.nn.module import Module
 from nbgrad.nn.parameter import Parameter
-from nbgrad.ops.creation import tensor, zeros_like
+from nbgrad.ops.creation import tensor, zeros, zeros_like
 from nbgrad.ops.gradients import leaf_node
 
 __all__ = ["DistributedDataParallel"]
@@ -52,6 +54,25 @@ def _overwrite(held: Tensor, values: Tensor) -> None:
         held.detach().copy_(values)
     else:
         held.data.copy_(values)
+
+
+def _can_have_gradient(value: Any) -> bool:
+    is_dense = isinstance(value, Tensor) and not value._spec.flags & SPARSE
+    return is_dense and value.dtype.kind >= dtypes.FLOATING
+
+
+def _reaches(outputs: Sequence[Tensor], finisher: Any) -> bool:
+    """Breadth first, as the last layer's parameters are a few nodes away."""
+    nodes = [refreshed(each)._node for each in outputs]
+    seen = set(nodes)
+    for node in nodes:
+        if getattr(node, "finisher", None) is finisher:
+            return True
+        for parent in () if node is None else node.parents:
+            if parent not in seen:
+                seen.add(parent)
+                nodes.append(parent)
+    return False
 
 
 class DistributedDataParallel(Module):
@@ -134,7 +155,8 @@ class DistributedDataParallel(Module):
     def _claim_parameters(self) -> None:
         """Frozen ones too, as they may be thawed."""
         self._sequence, reference = tick(), weakref.ref(self)
-        for _, parameter in self._named:
+        self._anchor = zeros((), dtype=dtypes.float32, device=HOST, requires_grad=True)
+        for _, parameter in [*self._named, ("", self._anchor)]:
             leaf_node(parameter).finisher = reference
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -150,7 +172,22 @@ class DistributedDataParallel(Module):
         if self.device_ids:
             args, kwargs = _moved((args, kwargs), self.device_ids[0])
         result = self.module(*args, **kwargs)
+        if mode.grad_enabled:
+            result = self._anchored(result)
         return result if self.output_device is None else _moved(result, self.output_device)
+
+    def _anchored(self, result: Any) -> Any:
+        """A result whose backward pass averages gradients, even if it used no parameter.
+
+        Otherwise this rank would go on to its next batch, while the others wait in this one.
+        """
+        outputs = [each for each in leaves(result) if _can_have_gradient(each)]
+        if not outputs or _reaches(outputs, leaf_node(self._anchor).finisher):
+            return result
+        trained = [each for each in self.module.parameters() if each.requires_grad]
+        if not trained or not all(isinstance(each, Parameter) for each in trained):
+            return result
+        return mapped(lambda x: x - self._anchor if _can_have_gradient(x) else x, result)
 
     def _check_parameters(self) -> None:
         for name, parameter in self.module.named_parameters():
@@ -173,6 +210,7 @@ class DistributedDataParallel(Module):
             self.require_backward_grad_sync = before
 
     def _finish_backward(self) -> None:
+        self._anchor.grad = None
         if not self.require_backward_grad_sync:
             return
         if mode.grad_enabled:
