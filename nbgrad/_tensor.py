@@ -1,6 +1,7 @@
 """The `Tensor` class: its properties, its protocols, and the functions that are its methods."""
 
 import builtins
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from nbgrad.core.spec import BATCHED, SPARSE
 from nbgrad.graph import batching, capture, mutation, overrides
 from nbgrad.graph.base import TensorBase, as_class, set_tensor_class, version_of
 from nbgrad.graph.families.maps import convert, copy_beside
-from nbgrad.interop import dlpack, numpy_protocols
+from nbgrad.interop import callers, dlpack, numpy_protocols
 from nbgrad.linalg import decompositions, exponential, solving
 from nbgrad.linalg import products as matrix_products
 from nbgrad.ops import (
@@ -173,9 +174,11 @@ class Tensor(TensorBase):
         return int(self._only_element())
 
     def __float__(self) -> builtins.float:
+        callers.check_conversion(self, sys._getframe().f_back)
         return float(self._only_element())
 
     def __complex__(self) -> complex:
+        callers.check_conversion(self, sys._getframe().f_back)
         return complex(self._only_element())
 
     def __index__(self) -> builtins.int:
@@ -241,7 +244,7 @@ class Tensor(TensorBase):
 
     # What the graph layer needs of operators that are defined above it.
     _copy_as, _copy_beside = convert, copy_beside
-    _array_beside = staticmethod(host.array_beside)
+    _array_beside = staticmethod(host.array_operand)
     _refresh = mutation.refresh
     _restride = restride
     _add_sparse = layouts.add_gradients

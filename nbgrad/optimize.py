@@ -9,7 +9,9 @@ from nbgrad._tensor import Tensor
 from nbgrad.autograd.grad_mode import no_grad
 from nbgrad.backends import resolve_device
 from nbgrad.core import dtypes
+from nbgrad.core.promotion import promote_types
 from nbgrad.func import grad, jacfwd, jacrev, jvp, vjp, vmap
+from nbgrad.graph.modes import mode
 from nbgrad.graph.plans import is_array
 from nbgrad.jit import compile
 from nbgrad.ops import host
@@ -78,10 +80,14 @@ class Objective:
         ]
         args = tuple(map(self._argument, args))
         kwargs = {name: self._argument(value) for name, value in kwargs.items()}
-        with no_grad():
-            results = self._compiled[rule](
-                rule, self._function, self._forward_mode, vectors, args, kwargs
-            )
+        before, mode.in_objective = mode.in_objective, True
+        try:
+            with no_grad():
+                results = self._compiled[rule](
+                    rule, self._function, self._forward_mode, vectors, args, kwargs
+                )
+        finally:
+            mode.in_objective = before
         # Copies, as SciPy writes to them.
         arrays = (np.array(host.host_values(each), np.float64, order="C") for each in results)
         return tuple(each if each.ndim else float(each) for each in arrays)
@@ -93,9 +99,13 @@ class Objective:
         return point
 
     def _argument(self, value: Any) -> Any:
-        if not is_array(value) or (array := host.plain_array(value)).dtype.kind not in "biufc":
+        if not is_array(value) or hasattr(type(value), "columns"):  # a table is read by its labels
             return value
-        return as_tensor(array, device=self._device)
+        if (array := host.plain_array(value)).dtype.kind not in "biufc":
+            return value
+        data = as_tensor(array, device=self._device)
+        # Or `x[0] * data` would be rounded to the data's precision, which stalls an optimiser.
+        return data.to(promote_types(data.dtype, self._dtype)) if array.dtype.kind in "fc" else data
 
 
 def _apply(

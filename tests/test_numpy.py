@@ -319,3 +319,35 @@ def test_matplotlib_draws_tensors():
 
     line = np.array([1.0, 2.0, 4.0])
     assert_equal(drawn(double(line), double(DATA)), drawn(line, DATA))
+
+
+@pytest.mark.parametrize(
+    ("number", "array"), [(1 / 3, np.ones(2, "float32")), (300, np.ones(2, "uint8"))]
+)
+def test_a_zero_dim_tensor_is_not_narrowed_to_suit_an_array(number, array):
+    scalar = nbgrad.tensor(np.array(number))
+    for result in (
+        scalar * array,
+        array * scalar,
+        np.dot(nbgrad.tensor(array), scalar),
+        np.where(array > 0, scalar, array),
+    ):
+        assert result.tolist() == [number, number]
+    assert np.broadcast_arrays(scalar, array)[1].dtype == nbgrad.tensor(array).dtype
+
+
+@pytest.mark.host
+def test_filling_an_array_does_not_lose_a_derivative():
+    array = np.zeros(2)
+
+    def fill(x):
+        array[0] = x[0]
+        return x * array[0]
+
+    for run in (fill, func.jacrev(fill), func.jacfwd(fill), nbgrad.compile(fill)):
+        with pytest.raises((TypeError, ValueError)) as raised:  # NumPy adds an error of its own
+            run(leaf([1.0, 2.0]))
+        assert "would lose the gradient" in str(raised.value.__cause__ or raised.value)
+    assert not array.any()
+    array[0], array[1] = double(3.0), float(leaf(4.0))
+    assert array.tolist() == [3, 4]

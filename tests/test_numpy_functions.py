@@ -61,11 +61,12 @@ CALLS = """
     linalg.norm(x) | linalg.norm(x, 1, 0, True) | fft.fft(x, 4, 0) | fft.ifft(x) | fft.rfft(x)
     fft.irfft(x) | fft.fft2(x) | fft.ifft2(x) | fft.rfft2(x) | fft.irfft2(x) | fft.fftn(x)
     fft.ifftn(x, norm="ortho") | fft.rfftn(x) | fft.irfftn(x) | fft.fftshift(x)
-    fft.ifftshift(x, 0)
+    fft.ifftshift(x, 0) | cumsum(v[0], 0)
 """
 FUNCTION_CALLS = [call.strip() for call in CALLS.replace("\n", "|").split("|") if call.strip()]
 # The others are one operator each, whose gradient is tested with it and need only be kept here.
 COMPOSITES = ("average", "median", "interp", "convolve", "pad", "linspace", "select", "full_like")
+COMPOSITES += ("gradient",)
 OF_INTEGERS = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift", "invert")
 
 
@@ -130,3 +131,53 @@ def test_special_values_are_numpys(call):
     array = np.array([np.nan, np.inf, -np.inf, -0.0, 1.0])
     got = eval(call, NAMES | {"x": nbgrad.tensor(array)})
     np.testing.assert_array_equal(values(got), eval(call, NAMES | {"x": array}))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.linalg.eigvalsh,
+        lambda a: np.linalg.eigh(a, "U").eigenvalues,
+        np.linalg.cholesky,
+        lambda a: np.linalg.cholesky(a, upper=True),
+    ],
+)
+def test_the_triangle_that_numpy_reads_has_the_whole_gradient(function, rng):
+    a = leaf(rng.uniform(size=(3, 3)) + 3 * np.eye(3))
+    assert nbgrad.autograd.gradcheck(function, [a], check_forward_ad=True)
+
+
+@pytest.mark.host
+@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.parametrize(
+    ("call", "data"),
+    [
+        ("heaviside(x, 0.5)", [np.nan, 0, -1]),
+        ("interp([0, 0.5, 1, 1.5, 2, 2.5, 3], [0, 1, 2, 3], x)", [-np.inf, 1, 2, np.inf]),
+        ("gradient(x, 0.1)", np.arange(50_000, dtype="float32")),
+        ("var(x, dtype=float)", [1j, 2, -3j]),
+        ("mean(x, dtype=int)", [1, 2]),
+        ("max(x) + median(x)", [1j, 2, 1]),
+        ("dot(x, x)", [True, False]),
+    ],
+)
+def test_corners_are_numpys(call, data):
+    got, expected = (
+        eval(call, NAMES | {"x": make(np.array(data))}) for make in (nbgrad.tensor, np.array)
+    )
+    np.testing.assert_allclose(np.asarray(got), expected, rtol=1e-6)
+
+
+@pytest.mark.host
+def test_what_numpy_refuses_is_refused():
+    x = nbgrad.tensor([0.5, 1.5])
+    with pytest.raises(TypeError, match="cannot cast"):
+        np.concatenate([x, x], dtype=int)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        np.take_along_axis(x, np.array([-3]), 0)
+
+
+def test_a_fill_value_may_be_batched():
+    x = nbgrad.ones(1)
+    padded = nbgrad.vmap(lambda fill: np.pad(x, 1, constant_values=fill))(nbgrad.tensor([2.0, 3.0]))
+    assert padded.tolist() == [[2, 1, 2], [3, 1, 3]]

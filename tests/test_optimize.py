@@ -1,5 +1,6 @@
 """`Objective` under SciPy's optimisers, and the example that uses it."""
 
+import math
 import runpy
 import sys
 from pathlib import Path
@@ -125,3 +126,35 @@ def test_the_example_has_the_errors_of_fishers_information(tmp_path, monkeypatch
     example["main"]()
     assert capsys.readouterr().out.count("+-") == 5
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.host
+def test_a_tensor_may_be_the_starting_point():
+    f, start, t = Objective(lambda p: p - 3), double([1.0, 2.0]), np.arange(3.0)
+    for method in ("trf", "lm"):
+        assert_close(optimize.least_squares(f.fun, start, f.jac, method=method).x, np.full(2, 3.0))
+    found, _ = optimize.curve_fit(lambda t, a, b: a * t + b, t, [1, 3.5, 5], start)
+    np.testing.assert_allclose(found, [2, 7 / 6], rtol=1e-6)
+    assert start.tolist() == [1, 2] and np.atleast_1d(start) is start
+
+
+def test_narrow_data_does_not_round_the_parameters():
+    f = Objective(lambda p, t: p[0] * t)
+    assert f.fun([1 / 3], np.ones(2, "float32")).tolist() == [1 / 3, 1 / 3]
+
+
+def test_a_table_keeps_its_labels():
+    table = pytest.importorskip("pandas").DataFrame([[1.0, 2.0], [3.0, 4.0]])
+    f = Objective(lambda p, table: p[0] * table[0])
+    assert f.jac([1], table).tolist() == [[1], [3]]
+    table.loc[1, 0] = 5
+    assert f.jac([1], table).tolist() == [[1], [5]]
+
+
+def test_a_function_of_math_does_not_lose_the_gradient():
+    f = Objective(lambda p: p[1] * math.exp(p[0]))
+    assert f.fun([0, 2]) == 2
+    for derivative in (f.jac, f.hess):
+        with pytest.raises(TypeError, match="would lose the gradient"):
+            derivative([0, 2])
+    assert float(leaf(1.0)) == 1

@@ -11,6 +11,7 @@ class _Mode(threading.local):
     intercepting = True  # whether subclasses' `__torch_function__` is consulted
     recorder: Any = None  # what takes this thread's launches, while `compile` traces it
     on_elements: Any = None  # what sees each pointwise operator that is applied to expressions
+    in_objective = False  # where SciPy would take a lost gradient for the right one
     planning = ""  # the operator whose plan is being made
 
 

@@ -62,6 +62,14 @@ def run_in_numpy(
     return originals.get(id(result), result)
 
 
+def loses_nothing(arguments: Sequence[Any]) -> bool:
+    """Whether NumPy could be given arrays for the tensors among them."""
+    return not any(
+        each._spec.flags & BATCHED or each._spec.device is not HOST or host.is_differentiated(each)
+        for each in tensors_in(arguments)
+    )
+
+
 def _read_only(tensor: Tensor) -> host.NDArray:
     array = host.host_values(tensor)
     array.flags.writeable = False

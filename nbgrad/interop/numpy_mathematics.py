@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbgrad import fft, linalg
-from nbgrad.core.dtypes import INTEGER, iinfo
+from nbgrad.core.dtypes import INTEGER, bool_, iinfo
 from nbgrad.graph.base import AnyTensor
 from nbgrad.interop.operands import axes_of, floating, inexact, one, promoted
 from nbgrad.interop.registry import FUNCTIONS, implements
@@ -91,7 +91,11 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Ten
     start, width = xp.take(after - 1), xp.diff().take(after - 1)
     is_step = width == 0
     weight = ((inside - start) / width.masked_fill(is_step, 1)).masked_fill(is_step, 1)
-    result = fp.take(after - 1).lerp(fp.take(after), weight)
+    low, high = fp.take(after - 1), fp.take(after)
+    result = low.lerp(high, weight)
+    # Beside an infinite value, such as the logarithm of 0, that line is NaN.
+    limit = low.where(weight == 0, high.where(weight == 1, low + high))
+    result = result.where((high - low).isfinite(), limit)
     for is_outside, end, given in ((x < xp[0], fp[0], left), (x > xp[-1], fp[-1], right)):
         value = end if given is None else promoted(given, dtype=fp.dtype, beside=[fp])[0]
         result = value.where(is_outside, result)
@@ -115,13 +119,13 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     f, *spacing = inexact(f, *varargs)
     axes = axes_of(axis, f.ndim)
-    steps = [
-        each if each.ndim else each * creation.arange(f.shape[dim], dtype=f.dtype, device=f.device)
-        for each, dim in zip(
-            spacing * len(axes) if len(spacing) == 1 else spacing, axes, strict=bool(spacing)
-        )
-    ]
-    slopes = sequences.gradient(f, spacing=steps or None, dim=axes, edge_order=edge_order)
+    if len(spacing) <= 1:
+        spacing = (spacing or [f.new_ones(())]) * len(axes)
+    slopes = []
+    for step, dim in zip(spacing, axes, strict=True):
+        places = [step] if step.ndim else None
+        (slope,) = sequences.gradient(f, spacing=places, dim=(dim,), edge_order=edge_order)
+        slopes.append(slope if step.ndim else slope / step)
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
@@ -180,6 +184,15 @@ def angle(z: Any) -> Tensor:
     return z.angle() if z.is_complex() else creation.zeros_like(z).atan2(z)
 
 
+def _mirrored(a: Any, side: Any) -> Tensor:
+    """NumPy reads one triangle, so the whole gradient goes there, and not half as in `linalg`."""
+    a = floating(a)
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        return a  # for `linalg` to refuse
+    is_read = a.new_ones(a.shape[-2:], dtype=bool_)
+    return a.where(is_read.triu() if side in ("U", "u") else is_read.tril(), a.mH)
+
+
 def _flat(*values: Any) -> list[Tensor]:
     return [each.reshape(-1) for each in promoted(*values)]
 
@@ -212,9 +225,11 @@ FUNCTIONS.update(
         np.linalg.pinv: lambda a, rcond=1e-15, hermitian=False: linalg.pinv(
             floating(a), rcond, hermitian
         ),
-        np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(floating(a), upper=upper),
-        np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(floating(a), UPLO),
-        np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(floating(a), UPLO),
+        np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(
+            _mirrored(a, "U" if upper else "L"), upper=upper
+        ),
+        np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_mirrored(a, UPLO), UPLO),
+        np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_mirrored(a, UPLO), UPLO),
         np.linalg.svdvals: lambda x: linalg.svdvals(floating(x)),
         np.linalg.matrix_power: lambda a, n: linalg.matrix_power(floating(a) if n < 0 else a, n),
         np.linalg.multi_dot: lambda arrays: linalg.multi_dot(promoted(*arrays)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,8 @@ from nbgrad.core.promotion import can_cast
 from nbgrad.graph.base import AnyTensor
 from nbgrad.graph.plans import is_array
 from nbgrad.interop import numpy_mathematics, numpy_shapes, numpy_ufuncs  # noqa: F401 - they register
-from nbgrad.interop.numpy_fallback import run_in_numpy
+from nbgrad.interop.callers import expects_arrays
+from nbgrad.interop.numpy_fallback import loses_nothing, run_in_numpy
 from nbgrad.interop.operands import as_dtype, promoted, tensors_in
 from nbgrad.interop.registry import FUNCTIONS
 from nbgrad.ops import host
@@ -55,7 +57,12 @@ def array_function(
         return NotImplemented
     outs = () if kwargs.get("out") is None else (kwargs["out"],)
     ours = _converter(self, func) if func in _CONVERTERS else FUNCTIONS.get(func)
-    result = _attempt(ours, args, kwargs, outs)
+    if expects_arrays(sys._getframe().f_back) and loses_nothing([*args, *kwargs.values()]):
+        ours = None
+    try:
+        result = _attempt(ours, args, kwargs, outs)
+    except NotImplementedError:  # for this dtype, as with the largest of complex numbers
+        result = NotImplemented
     if result is not NotImplemented:
         return result
     if func in _WRITERS:

@@ -26,9 +26,18 @@ def _reduced(a: Tensor, method: str, axis: Any, keepdims: Any, **options: Any) -
     return getattr(a, method)(axes, keepdim=bool(keepdims), **options)
 
 
+def _is_of_lower_kind(dtype: Any, a: Tensor) -> bool:
+    """NumPy's statistics then cast at steps of their own."""
+    wanted = as_dtype(dtype)
+    return wanted is not None and wanted.kind < a.dtype.kind
+
+
 def _total(method: str, prepare: Function = one) -> Function:
     def total(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: Any = False) -> Tensor:
-        return _reduced(prepare(a), method, axis, keepdims, dtype=as_dtype(dtype))
+        a = prepare(a)
+        if prepare is floating and _is_of_lower_kind(dtype, a):
+            return NotImplemented
+        return _reduced(a, method, axis, keepdims, dtype=as_dtype(dtype))
 
     return total
 
@@ -44,8 +53,10 @@ def _spread(method: str) -> Function:
     def spread(
         a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: Any = False
     ) -> Tensor:
-        values = floating(a).to(dtype=as_dtype(dtype))
-        return _reduced(values, method, axis, keepdims, correction=ddof)
+        a = floating(a)
+        if _is_of_lower_kind(dtype, a):
+            return NotImplemented
+        return _reduced(a.to(dtype=as_dtype(dtype)), method, axis, keepdims, correction=ddof)
 
     return spread
 
@@ -141,6 +152,8 @@ def average(
 @implements(np.median)
 def median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Tensor:
     rows, kept = _as_last(floating(a), axis)
+    if rows.is_complex():
+        return NotImplemented
     count, ordered = rows.shape[-1], rows.sort(-1).values
     middle = ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
     result = middle.masked_fill(rows.isnan().any(-1), math.nan)

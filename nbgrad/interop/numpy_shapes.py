@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbgrad.core.dtypes import INTEGER
+from nbgrad.core.promotion import can_cast
+from nbgrad.core.spec import BATCHED
 from nbgrad.graph.base import AnyTensor
 from nbgrad.interop.operands import along, as_dtype, axes_of, one, promoted, tensors_in, together
 from nbgrad.interop.registry import FUNCTIONS, implements
@@ -31,13 +33,21 @@ def _like(fill: Any) -> Function:
 @implements(np.full_like)
 def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
     a, fill = together(a, fill_value)
-    return a.new_empty(a.shape if shape is None else _ints(shape), dtype=as_dtype(dtype)).copy_(
-        fill
-    )
+    size = a.shape if shape is None else _ints(shape)
+    model = fill if fill._spec.flags & BATCHED else a  # which a vmap's samples can be written to
+    return model.new_empty(size, dtype=as_dtype(dtype) or a.dtype, device=a.device).copy_(fill)
+
+
+def _parts(arrays: Any, dtype: Any) -> list[Tensor]:
+    if (wanted := as_dtype(dtype)) is not None:
+        for each in together(*arrays):
+            if not can_cast(each.dtype, wanted):
+                raise TypeError(f"cannot cast {each.dtype} to {wanted}, which is of a lower kind")
+    return promoted(*arrays, dtype=wanted)
 
 
 def _joined(join: Function) -> Function:
-    return lambda tup, *, dtype=None: join(promoted(*tup, dtype=as_dtype(dtype)))
+    return lambda tup, *, dtype=None: join(_parts(tup, dtype))
 
 
 def _each_at_least(function: Function) -> Function:
@@ -146,7 +156,7 @@ def expand_dims(a: Tensor, axis: Any) -> Tensor:
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
-    parts = promoted(*arrays, dtype=as_dtype(dtype))
+    parts = _parts(arrays, dtype)
     if axis is None:
         return joining.cat([each.reshape(-1) for each in parts])
     return joining.cat(parts, axis)
@@ -154,7 +164,7 @@ def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tensor:
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Tensor:
-    return joining.stack(promoted(*arrays, dtype=as_dtype(dtype)), axis)
+    return joining.stack(_parts(arrays, dtype), axis)
 
 
 @implements(np.append)
@@ -253,8 +263,7 @@ def _as_indices(indices: Tensor) -> Tensor:
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tensor:
     arr, indices = together(arr, indices)
     values, axis = along(arr, axis)
-    indices = _as_indices(indices)
-    return values.take_along_dim(indices.where(indices >= 0, indices + values.shape[axis]), axis)
+    return values.take_along_dim(_as_indices(indices), axis)
 
 
 @implements(np.where)

@@ -73,7 +73,7 @@ NUMPY: dict[str, Rule] = {
     **_methods(
         inexact,
         """exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan arcsin arccos arctan arctan2 sinh
-        cosh tanh arcsinh arccosh arctanh hypot logaddexp logaddexp2 copysign heaviside deg2rad
+        cosh tanh arcsinh arccosh arctanh hypot logaddexp logaddexp2 copysign deg2rad
         rad2deg""",
         radians="deg2rad",
         degrees="rad2deg",
@@ -90,6 +90,7 @@ NUMPY: dict[str, Rule] = {
     "invert": (promoted, logic.bitwise_not),
     "conjugate": (promoted, lambda x: x.conj().clone()),
     "sign": (promoted, _sign),
+    "heaviside": (inexact, lambda x, at_zero: x.where(x.isnan(), x.heaviside(at_zero))),
     "reciprocal": (promoted, _reciprocal),
     "cbrt": (inexact, lambda x: (x.abs() ** (1 / 3)).copysign(x)),
     "matmul": (promoted, products.matmul),

@@ -36,7 +36,7 @@ def as_dtype(given: Any) -> DType | None:
     return given if given is None or isinstance(given, DType) else host.dtype_of(np.dtype(given))
 
 
-def operands(*values: Any, beside: Sequence[Tensor] = ()) -> list[Any]:
+def _converted(values: Sequence[Any], beside: Sequence[Tensor] = ()) -> list[Any]:
     """Tensors and Python numbers. Nested lists keep the history of the tensors in them."""
     found = [as_operand(value) for value in values]
     for position, value in enumerate(values):
@@ -47,6 +47,18 @@ def operands(*values: Any, beside: Sequence[Tensor] = ()) -> list[Any]:
         else:
             found[position] = host.array_beside(value, [*tensors_in(values), *beside])
     return found
+
+
+def operands(*values: Any, beside: Sequence[Tensor] = ()) -> list[Any]:
+    """Tensors and Python numbers that are to be promoted together."""
+    found = _converted(values, beside)
+    scalars = [each for each in values if isinstance(each, AnyTensor) and not each._spec.ndim]
+    if not scalars:
+        return found
+    return [
+        host.as_wide_as_scalars(each, scalars) if isinstance(each, AnyTensor) else each
+        for each in found
+    ]
 
 
 def _are_alike(values: Sequence[Any], at_least: int) -> bool:
@@ -97,8 +109,7 @@ def floating(value: Any) -> Any:
 
 def together(*values: Any) -> list[Tensor]:
     """Tensors on one device, each of its own dtype."""
-    numbers = (np.asarray(each) if np.isscalar(each) else each for each in values)
-    return operands(*numbers)
+    return _converted([np.asarray(each) if np.isscalar(each) else each for each in values])
 
 
 def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -109,4 +120,5 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
 
 def along(a: Any, axis: int | None) -> tuple[Tensor, int]:
     """For a function that flattens its argument unless it is given an axis."""
-    return (one(a).reshape(-1), 0) if axis is None else (one(a), axis)
+    a = one(a)
+    return (a, axis) if a.ndim and axis is not None else (a.reshape(-1), axis or 0)

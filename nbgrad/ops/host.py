@@ -10,7 +10,7 @@ import numpy as np
 from nbgrad.backends import backend_of
 from nbgrad.core import dtypes, layout
 from nbgrad.core.devices import HOST
-from nbgrad.core.dtypes import FROM_NUMPY, OF_NUMBER, bfloat16, float32
+from nbgrad.core.dtypes import FLOATING, FROM_NUMPY, INTEGER, OF_NUMBER, bfloat16, float32
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.promotion import promote_types
 from nbgrad.core.spec import BATCHED, CONJ, GRAD, NEG, READONLY, SPARSE, TRACKING, ZERO, spec_of
@@ -113,6 +113,20 @@ def array_beside(data: Any, tensors: Sequence[Tensor]) -> Tensor:
     operand = from_data(array, None) if is_copied else shared_or_copied(array)
     away = next((each._spec.device for each in tensors if each._spec.device is not HOST), None)
     return operand if away is None else operand.to(away)
+
+
+def as_wide_as_scalars(operand: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """To NumPy a 0-dim tensor is an array, so it is not rounded or wrapped to suit another."""
+    dtype = operand._spec.dtype
+    for each in tensors:
+        kinds = each._spec.dtype.kind, dtype.kind
+        if not each._spec.ndim and (min(kinds) >= FLOATING or kinds == (INTEGER, INTEGER)):
+            dtype = promote_types(dtype, each._spec.dtype)
+    return operand if dtype is operand._spec.dtype else operand.to(dtype)
+
+
+def array_operand(data: Any, tensors: Sequence[Tensor]) -> Tensor:
+    return as_wide_as_scalars(array_beside(data, tensors), tensors)
 
 
 def _shared_array(tensor: Tensor) -> NDArray:
