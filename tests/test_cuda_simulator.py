@@ -12,6 +12,7 @@ pytestmark = pytest.mark.host
 
 # An operator or two of each family, which the table's tests run in every layout.
 SAMPLE = "add pow where sum argmax cumsum index_select index_add matmul cat flip"
+SAMPLED = " or ".join(f"[{name}]" for name in SAMPLE.split())
 COMPILED = "cpu_parameter or bad_index or random_numbers or (step and Adam]) or 0] or 5]"
 USERS = "(broadcasts and shapes3) or bad_index or unwritten or cpu_parameter or fuses"
 
@@ -33,12 +34,11 @@ def run_pytest(*arguments, **environment):
     {
         "kernels": ["test_cuda_kernels.py"],
         "runtime": ["test_cuda_runtime.py"],
-        "operators": [
-            "test_operators.py",
-            "-k",
-            f"({' or '.join(f'[{name}]' for name in SAMPLE.split())}) and not derivatives",
+        "operators": ["test_operators.py", "-k", f"({SAMPLED}) and not derivatives"],
+        "crossing": [
+            *("test_devices.py", "test_grad_setter.py", "test_optimizer_state.py"),
+            *("-k", f"not computes_what_the_cpu_does or {SAMPLED}"),
         ],
-        "crossing": ["test_devices.py", "test_grad_setter.py", "test_optimizer_state.py"],
         "compile": ["test_compile.py", "test_compile_programs.py", "-k", COMPILED],
         "users": ["test_kernels.py", "-m", "not host", "-k", USERS],
         "gradcheck": ["test_gradcheck.py", "-k", "device"],

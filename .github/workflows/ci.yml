@@ -27,6 +27,9 @@ jobs:
           fetch-depth: 0 # pip clones this checkout
       - uses: actions/setup-python@v5
         with:
+          python-version: "3.15"
+      - uses: actions/setup-python@v5
+        with:
           python-version-file: .python-version
       - run: .ci/run
 
