@@ -85,8 +85,7 @@ def unpack_dual(tensor: Tensor, *, level: int | None = None) -> UnpackedDualTens
         tangent = (
             tangent.clone() if tensor._spec.flags & ZERO else forward.writable_tangent(tensor, at)
         )
-    with differentiating(mode.grad_enabled, False):
-        primal = tensor[...]
+    primal = differentiating(mode.grad_enabled, False, tensor.__getitem__, ...)
     for other, kept in tensor._tangents.items():
         if other is not at:
             forward.set_tangent(primal, other, kept)

@@ -98,8 +98,7 @@ class _Application:
 
     def run(self) -> Any:
         ctx = self.ctx
-        with differentiating(False, False):
-            returned = self._forward()
+        returned = differentiating(False, False, self._forward)
         self.raw = raw = as_tuple(returned)
         for dirty in ctx._dirty:
             if position_of(dirty, self.inputs) is None or position_of(dirty, raw) is None:

@@ -41,8 +41,9 @@ def _unary(func: Function) -> Function:
 
 
 def _check_dependence(func: Function, inputs: Any, every_pair: bool) -> None:
-    with differentiating(False, mode.forward_enabled):
-        tape = derivatives.Tape(func, (inputs,), False, "strict mode")
+    tape = differentiating(
+        False, mode.forward_enabled, derivatives.Tape, func, (inputs,), False, "strict mode"
+    )
     for group in [[each] for each in tape.outputs] if every_pair else [tape.outputs]:
         if not all(each.requires_grad for each in group):
             raise RuntimeError(
@@ -85,10 +86,13 @@ def _run(
     _flat(inputs, "inputs")
     if strict:
         _check_dependence(func, inputs, every_pair)
-    with differentiating(bool(create_graph), mode.forward_enabled):
+
+    def run(inputs: Any) -> Any:
         if create_graph:  # the results then have a graph even if the inputs had none
             inputs = trees.mapped(lambda x: x[...].requires_grad_(), inputs)
         return trees.mapped(Tensor.contiguous, compute(func, inputs))
+
+    return differentiating(bool(create_graph), mode.forward_enabled, run, inputs)
 
 
 def vjp(

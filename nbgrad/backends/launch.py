@@ -153,12 +153,9 @@ def native_function(
     return _new_function(_definition("launch"), owner, None)
 
 
-def within(context: Any, launch: Launch) -> Launch:
-    def run(*arguments: Any) -> Any:
-        with context:
-            return launch(*arguments)
-
-    return run
+def within(context: Callable[..., Any], launch: Launch) -> Launch:
+    """``context(launch, *arguments)`` holds something while it makes the call."""
+    return functools.partial(context, launch)
 
 
 def source_of(operand: Operand, memory: Memory) -> Source:

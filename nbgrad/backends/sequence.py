@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,11 +16,6 @@ from nbgrad.kernels.loop import POSITION, Operand
 from nbgrad.kernels.routines.jobs import Job
 
 ABSOLUTE = 0  # the first source, whose address is zero
-
-# A tile kernel, in Numba's calling convention: the result and an exception come first.
-_WORDS = ctypes.POINTER(ctypes.c_int64)
-_Kernel = ctypes.CFUNCTYPE(ctypes.c_int, _WORDS, ctypes.c_void_p, _WORDS, *[ctypes.c_int64] * 3)
-_raised = threading.local()
 
 
 class Place(NamedTuple):
@@ -50,28 +44,22 @@ def address_of(storage: Any) -> int:
 def python_step(function: Callable[..., None], places: Sequence[Place]) -> Step:
     """A step that calls a function with the addresses of its places."""
 
-    @_Kernel
-    def kernel(result: Any, _: Any, pointers: Any, *tile: int) -> int:
-        result[0] = t.PYTHON_FAILED
-        try:
-            function(*pointers[: len(places)])
-            result[0] = 0
-        except BaseException as error:  # it cannot pass through native code
-            _raised.error = error
-        return 0
+    def call(pointers_at: int) -> None:
+        function(*pointers.from_address(pointers_at))
 
-    address = ctypes.cast(kernel, ctypes.c_void_p).value or 0
-    return Step(single_call(address, len(places), (), 0), places, keep=kernel)
+    pointers = ctypes.c_int64 * len(places)
+    places = places or [Place(ABSOLUTE, 0)]  # a grid has at least one
+    return Step(single_call(_kernel("call_python"), len(places), [id(call)], 0), places, keep=call)
 
 
 @functools.cache
-def _run_steps() -> int:
+def _kernel(name: str) -> int:
     def define() -> Any:
-        from nbgrad.kernels.cpu import driver
+        from nbgrad.kernels.cpu import driver, entry
 
-        return driver.run_steps
+        return driver.run_steps if name == "run_steps" else entry.call_python
 
-    return jit.address("run_steps", define)
+    return jit.address(name, define)
 
 
 def bind(
@@ -86,11 +74,11 @@ def bind(
     for step in steps:
         table.append(step.grid.table.buffer_info()[0])
         table += [word for place in step.places for word in place]
-    grid = single_call(_run_steps(), len(sources), table, sum(s.grid.nanoseconds for s in steps))
+    grid = single_call(
+        _kernel("run_steps"), len(sources), table, sum(s.grid.nanoseconds for s in steps)
+    )
 
     def fail(reason: int, *arguments: Any) -> Any:
-        if reason == t.PYTHON_FAILED:
-            raise vars(_raised).pop("error", KeyboardInterrupt())  # that alone can escape
         if reason > t.NOT_AN_ARRAY:
             from nbgrad.backends.cuda.discovery import available_gpus
 

@@ -2,11 +2,11 @@
 
 import functools
 import math
-import threading
 import weakref
 from typing import Any
 
 from nbgrad.core import layout
+from nbgrad.core.critical import permanent_lock
 from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.core.layout import Shape, Size, Strides
@@ -91,7 +91,7 @@ class Spec:
 type Key = Spec | type
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = permanent_lock()
 
 
 @functools.lru_cache(maxsize=4096)  # much quicker than the weak table, which is what interns

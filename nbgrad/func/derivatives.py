@@ -102,10 +102,13 @@ class Tape:
 
     def __init__(self, func: Callable[..., Any], primals: Sequence[Any], has_aux: bool, name: str):
         self.primals = primals
-        with differentiating(True, mode.forward_enabled):
+
+        def record() -> Any:
             self.inputs = [_watched(each) for each in trees.tensors(primals, f"{name}: each input")]
             self.nodes = [each._node for each in self.inputs]
-            result = func(*trees.refilled(primals, self.inputs))
+            return func(*trees.refilled(primals, self.inputs))
+
+        result = differentiating(True, mode.forward_enabled, record)
         output, aux = split_aux(result, has_aux, name)
         self.outputs = trees.tensors(output, f"{name}: the output")
         self.is_nested = False
@@ -229,13 +232,15 @@ def jvp(
             )
         return zeros_like(output) if tangent is None else ordinary(refreshed(tangent))
 
+    def push() -> Any:
+        points = trees.tensors(primals, "jvp: each primal")
+        duals = [make_dual_at(level, *pair) for pair in zip(points, directions)]
+        output, aux = split_aux(func(*trees.refilled(primals, duals)), has_aux, "jvp")
+        trees.tensors(output, "jvp: the output")
+        results = output, trees.mapped(tangent_of, output)
+        return (*results, aux) if has_aux else results
+
     try:
-        with differentiating(mode.grad_enabled, True):
-            points = trees.tensors(primals, "jvp: each primal")
-            duals = [make_dual_at(level, *pair) for pair in zip(points, directions)]
-            output, aux = split_aux(func(*trees.refilled(primals, duals)), has_aux, "jvp")
-            trees.tensors(output, "jvp: the output")
-            results = output, trees.mapped(tangent_of, output)
-            return (*results, aux) if has_aux else results
+        return differentiating(mode.grad_enabled, True, push)
     finally:
         level.close()

@@ -60,11 +60,12 @@ def vmap(
                 samples[i] = batching.wrap(
                     level, batch if step >= size else batch[start : start + step]
                 )
-            batching.running.levels.append(level)
+            outer = batching.running.levels
             try:
+                batching.running.levels = [*outer, level]
                 result = func(*trees.refilled(args, samples), **kwargs)
             finally:
-                batching.running.levels.pop()
+                batching.running.levels = outer
             places = _places(result, out_dims)
             chunks.append([_unwrapped(level, *each) for each in zip(trees.leaves(result), places)])
         return trees.refilled(result, map(_joined, zip(*chunks), places))

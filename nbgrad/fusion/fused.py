@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbgrad.backends.base import Launch
+from nbgrad.core.critical import uninterrupted
 from nbgrad.core.spec import GRAD, Key, Spec
 from nbgrad.fusion.outcome import Outcome
 from nbgrad.fusion.program import native_backend
@@ -41,16 +42,23 @@ class _Plan(Switch):
 
         return by_mode
 
+    @uninterrupted
+    def _recorded(self, recorder: Recorder, names: Sequence[str]) -> Any:
+        set_recorder(recorder)
+        try:
+            return self.body(*[_stand_in(recorder, *each) for each in zip(self.keys, names)])
+        finally:
+            set_recorder(None)
+
     def _traced(self) -> Launch:
         recorder, script, body = Recorder(), Script(), self.body
         names = [f"a{i}" for i in range(len(self.keys))]
-        set_recorder(recorder)
         try:
-            result = body(*[_stand_in(recorder, key, name) for key, name in zip(self.keys, names)])
+            result = self._recorded(recorder, names)
+        except MemoryError:  # which says nothing of later calls
+            raise
         except Exception:  # the body itself then raises it, or does what cannot be recorded
             return body
-        finally:
-            set_recorder(None)
         try:
             outcome = Outcome(
                 recorder, result, script, fused(), name=self.name, keeps_inputs=self.keeps_inputs

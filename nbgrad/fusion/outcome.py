@@ -77,6 +77,11 @@ class Outcome:
         self._described: dict[int, str] = {}
         self.returned = self._describe(result)
         self._effects = [line for each in recorder.inputs.values() for line in self._changes(each)]
+        self._writes = [
+            script.call(note_write, each.name)
+            for each in recorder.inputs.values()
+            if version_of(each.tensor) != each.version
+        ]
         self._early: list[str] = []
         self._make_tensors(name, keeps_inputs)
         self._tensors.clear()
@@ -190,9 +195,7 @@ class Outcome:
         made = [each for each in self._tensors.values() if each[1] not in derived]
         for tensor, variable in sorted(made, key=lambda each: each[0]._node is None):
             self._early.append(f"{variable} = {self._plain(tensor)}")
-        for given in self.recorder.inputs.values():
-            if version_of(given.tensor) != given.version:
-                self._early.append(script.call(note_write, given.name))
+        self._early += self._writes
         tracked = {t._node: (t, variable) for t, variable in self._tensors.values() if t._node}
         if any(type(node) is AccumulateGrad for node in tracked):
             raise Unrecordable("it gives a new leaf that requires grad")
@@ -248,9 +251,16 @@ class Outcome:
         script = self.script
         undoing = [f"{undo(script)}; " for undo in self.recorder.draws][::-1]
         arguments = [node.origin(script) for node in self.program.arguments]
-        results = script.let(script.call(self.program.launch(on_failure), *arguments))
-        script.lines.append(f"if {results} is False: {''.join(undoing)}return {failed}")
-        script.lines += self._after(results)
+        results = script.variable()
+        lines = [
+            f"{results} = {script.call(self.program.launch(on_failure), *arguments)}",
+            f"if {results} is False: {''.join(undoing)}return {failed}",
+            *self._after(results),
+        ]
+        if self._writes:  # Ctrl-C is raised once the program has run
+            handler = f"except KeyboardInterrupt: {'; '.join(self._writes)}; raise"
+            lines = ["try:", *(f"    {line}" for line in lines), handler]
+        script.lines += lines
 
     def _after(self, results: str) -> list[str]:
         lines = [f"{', '.join(self.results)} = {results}"] if self.results else []

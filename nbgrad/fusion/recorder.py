@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nbgrad.backends.base import Array
+from nbgrad.core.critical import uninterrupted
 from nbgrad.core.devices import HOST
 from nbgrad.core.dtypes import OF_NUMBER
 from nbgrad.core.spec import CONJ, GRAD, NEG, READONLY, Spec, spec_of
@@ -94,8 +95,8 @@ class Recorder:
         """A copy with the values that a tensor has this time. A check must cover other times."""
         raise Unrecordable("it needs a tensor's values")
 
-    def settle(self) -> None:
-        """The library is making state that later calls will find."""
+    def settle(self, state: dict[str, Any]) -> None:
+        """The library is about to add to state that later calls will find."""
 
     def pin_offsets(self) -> None:
         """What happens next depends on where in their storages the inputs start."""
@@ -285,6 +286,7 @@ class Recorder:
         self.checks[check] = None
         return True
 
+    @uninterrupted
     def directly(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function with its launches run, not recorded."""
         set_recorder(None)

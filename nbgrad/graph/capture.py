@@ -12,6 +12,7 @@ from nbgrad.backends import backend_of
 from nbgrad.backends.base import Call, Launch, Product
 from nbgrad.backends.launch import switch
 from nbgrad.backends.sequence import bind_job
+from nbgrad.core.critical import permanent_lock, uninterrupted
 from nbgrad.core.spec import Spec, spec_of
 from nbgrad.graph.base import allocate, make, note_new_tensors
 from nbgrad.graph.modes import mode
@@ -20,7 +21,7 @@ from nbgrad.kernels.routines.jobs import Job
 
 _is_recording = bytearray(8)  # in any thread: read by every launch, in native code
 _recording_threads: set[int] = set()
-_lock = threading.RLock()
+_lock = permanent_lock()
 
 
 class Switch:
@@ -47,7 +48,12 @@ class Switch:
 
     def _record_or_run(self, *arguments: Any) -> Any:
         recorder = mode.recorder
-        return self.run(*arguments) if recorder is None else self.record(recorder, arguments)
+        return self.run(*arguments) if recorder is None else self._record_whole(recorder, arguments)
+
+    @uninterrupted
+    def _record_whole(self, recorder: Any, arguments: Sequence[Any]) -> Any:
+        """What has been recorded still runs after Ctrl-C, so it must not be half a launch."""
+        return self.record(recorder, arguments)
 
 
 class Gate(Switch):
@@ -140,8 +146,6 @@ def pin_offsets() -> None:
 
 
 def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
     _recording_threads.clear()
     set_recorder(mode.recorder)
 

@@ -1,6 +1,7 @@
 """What each thread is currently differentiating, or tracing."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 
@@ -17,15 +18,14 @@ class _Mode(threading.local):
 mode = _Mode()
 
 
-class differentiating:
-    """Set both modes of differentiation for a block."""
+def differentiating[R](reverse: bool, forward: bool, function: Callable[..., R], *args: Any) -> R:
+    """Set both modes of differentiation for a call.
 
-    def __init__(self, reverse: bool, forward: bool) -> None:
-        self.wanted = reverse, forward
-
-    def __enter__(self) -> None:
-        self.before = mode.grad_enabled, mode.forward_enabled
-        mode.grad_enabled, mode.forward_enabled = self.wanted
-
-    def __exit__(self, *exception: object) -> None:
-        mode.grad_enabled, mode.forward_enabled = self.before
+    It is no context manager, because Ctrl-C can strike as ``__exit__`` starts.
+    """
+    before = mode.grad_enabled, mode.forward_enabled
+    try:
+        mode.grad_enabled, mode.forward_enabled = reverse, forward
+        return function(*args)
+    finally:
+        mode.grad_enabled, mode.forward_enabled = before

@@ -107,8 +107,8 @@ class Writes(Plans):
         check_result_fits(instance.result, target)
 
         def through_copy(target: Tensor, *operands: Any) -> None:
-            with differentiating(False, False):
-                target.copy_(self.primitive.call(operands, *parameters))
+            value = differentiating(False, False, self.primitive.call, operands, *parameters)
+            differentiating(False, False, target.copy_, value)
 
         def on_overlap(target: Tensor, *operands: Any) -> None:
             refuse_overlap(target, operands)
@@ -136,9 +136,13 @@ class Writes(Plans):
                 return followed(target, *operands)
             if target._base is not None and mode.grad_enabled:
                 check_history_is_writable(target)
-            run(target, *operands)
-            if launch:
+            try:
+                run(target, *operands)
+                if launch:
+                    note_write(target)
+            except KeyboardInterrupt:  # which is raised once the kernel has run
                 note_write(target)
+                raise
             return target
 
         return write
@@ -267,8 +271,7 @@ def refresh(view: Tensor) -> None:
     base = base_of(view)
     if base is None:
         return
-    with differentiating(True, True):
-        current = Region.between(base, view).of(base)
+    current = differentiating(True, True, Region.between(base, view).of, base)
     if current._node is not None:
         replace_node(view, current._node)
     for level in levels_of([current]):

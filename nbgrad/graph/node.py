@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbgrad.core.critical import permanent_lock
 from nbgrad.core.spec import BATCHED, DUAL, GRAD, SPARSE, ZERO, Spec
 from nbgrad.graph.base import AnyTensor, alias, tick
 from nbgrad.graph.hooks import Hooks
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 _UNFUSIBLE = ZERO | DUAL | BATCHED | SPARSE
+_LEAF_LOCKS = [permanent_lock() for _ in range(61)]  # shared, so that a fork can free them all
 
 
 class Edge:
@@ -174,7 +175,7 @@ class AccumulateGrad(Node):
     def __init__(self, leaf: Tensor) -> None:
         self._start(())
         self.owner = weakref.ref(leaf)
-        self.lock = threading.RLock()
+        self.lock = _LEAF_LOCKS[self.sequence % len(_LEAF_LOCKS)]
         self.is_stand_in = False  # true if only the transform that made the leaf wants its gradient
         # An object whose `_finish_backward` is called, once, after a pass that added to `.grad`.
         self.finisher: weakref.ref[Any] | None = None

@@ -5,17 +5,17 @@ the check is made on the miss. Other public functions have no check until the fi
 made. Their code is then replaced in place, which keeps the identities that subclasses compare.
 """
 
-import threading
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from nbgrad.core.critical import permanent_lock
 from nbgrad.graph.modes import mode
 from nbgrad.graph.naming import wrap_in_place
 
 _classes: set[type] = set()  # those with instances, and with `__torch_function__` not disabled
 _unchecked: list[Callable[..., Any]] = []
-_lock = threading.Lock()
+_lock = permanent_lock()
 
 
 def disabled(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

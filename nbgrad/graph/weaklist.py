@@ -1,11 +1,12 @@
 """A list of weak references that is cheap to add to and stays in proportion to the living."""
 
-import threading
 import weakref
 from typing import Any
 
+from nbgrad.core.critical import permanent_lock
+
 _SMALLEST_LIMIT = 64
-_pruning = threading.RLock()
+_pruning = permanent_lock()
 
 
 class WeakList:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from nbgrad._tensor import Tensor
+from nbgrad.backends.base import Extent
 from nbgrad.backends.cuda import current
 from nbgrad.backends.sequence import address_of
 from nbgrad.core import dtypes
-from nbgrad.core.devices import defaults
-from nbgrad.core.spec import BATCHED, DUAL, GRAD, SPARSE, SUBCLASS
+from nbgrad.core.critical import uninterrupted
+from nbgrad.core.devices import defaults, device
+from nbgrad.core.spec import BATCHED, DUAL, GRAD, SPARSE, SUBCLASS, spec_of
 from nbgrad.fusion.fused import fused
 from nbgrad.fusion.keeping import flat_spec
 from nbgrad.fusion.nodes import Kind, Node, ancestors, are_apart
@@ -80,7 +82,8 @@ class Tracer(Recorder):
         self.reason: str | None = None
         self.is_passing = False  # whether that reason says nothing of later calls
         self.fills_cache = False  # which may never end
-        self._is_settling = self._pins_offsets = False
+        self._pins_offsets = False
+        self._settled: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each with its old items
         self._arrays: list[tuple[int, int]] = []
         self._written: dict[Buffer, tuple[int, int]] = {}
         self._known: dict[Node, Tensor] = {}
@@ -88,8 +91,8 @@ class Tracer(Recorder):
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         modes = _modes()
-        set_recorder(self)
         try:
+            set_recorder(self)
             if modes[-1]:
                 self.interrupt("it is called inside vmap or anomaly detection", is_passing=True)
             self.state.require(f"{self.script.call(_modes)} == {self.script.name(modes)}")
@@ -113,22 +116,37 @@ class Tracer(Recorder):
 
     # Giving up.
 
+    @uninterrupted
     def interrupt(self, reason: str, is_passing: bool = False) -> None:
         if self.reason is not None:
             return
         self._explain(reason, is_passing)
         self.watcher.stop()
         set_recorder(None)
-        effects, pressed = [each for each in self.effects() if each not in self.checks], None
-        while True:  # Ctrl-C has to wait, or tensors would be left with no values
-            try:
-                self._materialise(self._pending(), effects)
-                break
-            except KeyboardInterrupt as error:
-                pressed = error
-        if pressed is not None:
-            raise pressed
+        try:
+            self._materialise(self._pending(), [e for e in self.effects() if e not in self.checks])
+        except BaseException as error:  # such as a lack of memory
+            self._abandon(error)
+            raise
         self._raise_if_strict()
+
+    def _abandon(self, error: BaseException) -> None:
+        """What was recorded cannot run, so nothing may go on waiting for its values."""
+        self._restore_inputs()
+        for state, items in reversed(self._settled):
+            state.clear()
+            state.update(items)
+        for tensor in self._pending():
+            spec = tensor._spec
+            tensor._spec = spec_of(spec.shape, spec.strides, spec.dtype, device("meta"), spec.flags)
+            tensor._storage = Extent(tensor._storage.nbytes)
+        error.add_note("Tensors that the compiled call made have no values: they are on 'meta'.")
+
+    def _restore_inputs(self) -> None:
+        for given in self.inputs.values():
+            given.tensor._storage, given.tensor._offset = given.storage, given.offset
+            if given.grad_is_set or given.grad_is_known:
+                given.tensor._grad = None if given.grad_is_set else given.grad
 
     def _explain(self, reason: str, is_passing: bool) -> None:
         path, line = self.watcher.line
@@ -153,7 +171,6 @@ class Tracer(Recorder):
             )
             launch = program.launch(program.refuse)
             arguments = spared(program) if spare else program.first_arguments()
-            effects.clear()  # so that they cannot happen twice
             results = program.listed(launch(*arguments))
             storages = {buffer: result._storage for buffer, result in zip(buffers, results)}
             for tensor in tensors:
@@ -247,8 +264,8 @@ class Tracer(Recorder):
     def _float(self, value: float, expression: str) -> Tensor:
         return self.variable(float(value), lambda script: expression)
 
-    def settle(self) -> None:
-        self._is_settling = True
+    def settle(self, state: dict[str, Any]) -> None:
+        self._settled.append((state, dict(state)))
 
     def depend_on(self, holds: Callable[[], bool]) -> None:
         self.state.require(self.script.call(holds))
@@ -291,6 +308,7 @@ class Tracer(Recorder):
         self._known.update(zip((each.node for each in outputs), results))
         return super()._passes(check)
 
+    @uninterrupted
     def _work_out(self, outputs: list[Output], *checks: Node) -> Any:
         """The outputs' values, or False if a check fails."""
 
@@ -315,7 +333,7 @@ class Tracer(Recorder):
             if label == CACHE:
                 self.fills_cache = True
                 self.interrupt("this call fills a cache", is_passing=True)
-            if self._is_settling:
+            if self._settled:
                 self.interrupt("this call makes an optimizer's state", is_passing=True)
             self.interrupt(f"it changes {label}, which is a side effect")
             return held[0]
@@ -324,17 +342,22 @@ class Tracer(Recorder):
         except Unrecordable as obstacle:
             self.interrupt(str(obstacle))
             return held[0]
-        # The traced result is dropped, and the first replay makes the real one.
+        return self._run_for_real(outcome, held)
+
+    @uninterrupted
+    def _run_for_real(self, outcome: Outcome, held: list[Any]) -> Any:
+        """The traced result is dropped, and the first replay makes the real one."""
         self.program, self.reason = outcome.program, ""
         held.clear()
-        for given in self.inputs.values():
-            given.tensor._storage, given.tensor._offset = given.storage, given.offset
-            if given.grad_is_set or given.grad_is_known:
-                given.tensor._grad = None if given.grad_is_set else given.grad
+        self._restore_inputs()
         if self._pending():
             gc.collect()
         escaped = self._pending()
-        self._materialise(escaped, [], spare=True)
+        try:
+            self._materialise(escaped, [], spare=True)
+        except BaseException as error:
+            self._abandon(error)
+            raise
         result = outcome.run_once(self.state.values)
         if escaped:
             self._explain("it stores a tensor where later calls would find it", False)

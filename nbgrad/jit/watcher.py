@@ -9,6 +9,7 @@ import types
 from collections import defaultdict
 from typing import Any
 
+from nbgrad.core.critical import uninterrupted
 from nbgrad.jit.purity import REFLECTIVE
 from nbgrad.jit.state import State
 
@@ -78,6 +79,7 @@ class Watcher:
         self._before, self._is_on = sys.gettrace(), True
         sys.settrace(self._on_call)
 
+    @uninterrupted
     def stop(self) -> None:
         if self._is_on:
             self._is_on = False

@@ -13,6 +13,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PACKAGE = Path(__file__).parents[1]
+# All of this layer and what it imports, as any of it may run between a description and its code.
+SOURCES = sorted([*_PACKAGE.glob("core/*.py"), *_PACKAGE.glob("kernels/**/*.py")])
+
+
+def _stamps() -> list[int]:
+    return [os.stat(path).st_mtime_ns for path in SOURCES]
+
+
+_STAMPS_AT_IMPORT = _stamps()
 
 
 def folder() -> Path:
@@ -20,16 +30,15 @@ def folder() -> Path:
     return Path(os.environ.get("NBGRAD_CACHE_DIR") or Path(user_cache, "nbgrad"))
 
 
-def fingerprint(facts: str, sources: Iterable[Path]) -> bytes:
-    """A hash of a code generator: its facts and files, the shared emitter and Numba's settings."""
+def fingerprint(facts: str, libraries: Iterable[Path] = ()) -> bytes:
+    """A hash of a code generator: its facts, our sources, others' files and Numba's settings."""
     settings = sorted(
         item
         for item in os.environ.items()
         if item[0].startswith("NUMBA_") and item[0] != "NUMBA_ENABLE_CUDASIM"
     )
-    files = [Path(__file__).with_name("instructions.py"), *sorted(sources)]
-    text = f"{facts} {settings}".encode() + b"".join(map(Path.read_bytes, files))
-    return hashlib.sha256(text).digest()
+    files = b"".join(map(Path.read_bytes, [*SOURCES, *libraries]))
+    return hashlib.sha256(f"{facts} {settings}".encode() + files).digest()
 
 
 def _checksum(name: str, payload: bytes) -> bytes:
@@ -48,6 +57,8 @@ def load(name: str) -> bytes | None:
 def store(name: str, payload: bytes) -> None:
     draft = folder() / f"{name}.{uuid.uuid4().hex}.tmp"
     with contextlib.suppress(OSError):
+        if _stamps() != _STAMPS_AT_IMPORT:  # an upgrade: this process may mix two versions
+            return
         draft.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             draft.write_bytes(_checksum(name, payload) + payload)

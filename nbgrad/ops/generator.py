@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbgrad.backends import resolve_device
+from nbgrad.core.critical import permanent_lock
 from nbgrad.core.devices import device as Device
 from nbgrad.core.dtypes import uint8
 from nbgrad.graph.base import check_tensor
@@ -26,7 +26,7 @@ _FIRST_SEED = 67280421310721  # what a new Generator starts from in PyTorch
 class Generator:
     """A source of random numbers. A seed gives the same numbers whatever the thread count."""
 
-    _lock = threading.RLock()  # so that two threads never share a draw
+    _lock = permanent_lock()  # so that two threads never share a draw
 
     def __init__(self, device: Any = "cpu") -> None:
         self.device = resolve_device(device)
@@ -78,10 +78,6 @@ class Generator:
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self.device = resolve_device(saved["device"])
         self.set_state(saved["state"])
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(Generator, "_lock", threading.RLock()))
 
 
 class _GpuGenerators(dict[int, Generator]):

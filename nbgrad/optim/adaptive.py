@@ -12,7 +12,7 @@ from nbgrad.optim.elementwise import (
     move_towards_,
 )
 from nbgrad.optim.optimizer import Params
-from nbgrad.optim.state import Entries, Group, buffer, prepare, scalar
+from nbgrad.optim.state import Entries, Group, buffer, missing_state, scalar
 
 
 class RMSprop(ElementwiseOptimizer):
@@ -96,7 +96,8 @@ class Adagrad(ElementwiseOptimizer):
         )
         for group in self.param_groups:  # as in PyTorch, the state exists before the first step
             for param in group["params"]:
-                prepare(self.state[param], self._entries(group), param, group)
+                state = self.state[param]
+                state.update(missing_state(state, self._entries(group), param, group))
 
     def _entries(self, group: Group) -> Entries:
         return {"step": scalar(0), "sum": buffer(group["initial_accumulator_value"])}

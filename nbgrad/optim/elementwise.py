@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from nbgrad._tensor import Tensor
-from nbgrad.autograd import enable_grad, no_grad
+from nbgrad.core.critical import uninterrupted
 from nbgrad.fusion.fused import fused
-from nbgrad.graph.modes import mode
+from nbgrad.graph.modes import differentiating, mode
 from nbgrad.graph.validation import strided
 from nbgrad.ops.conversion import widened
 from nbgrad.optim.optimizer import Closure, Optimizer, Params
-from nbgrad.optim.state import Entries, Group, as_reals, prepare
+from nbgrad.optim.state import Entries, Group, as_reals, missing_state
 
 _NOT_NEGATIVE = {
     "lr": "learning rate",
@@ -70,11 +70,9 @@ class ElementwiseOptimizer(Optimizer):
             _refuse_differentiable(group)
         loss = None
         if closure is not None:
-            with enable_grad():
-                loss = closure()
-        with no_grad():
-            for group in self.param_groups:
-                self._step_group(group)
+            loss = differentiating(True, mode.forward_enabled, closure)
+        for group in self.param_groups:
+            differentiating(False, mode.forward_enabled, self._step_group, group)
         return loss
 
     def _step_group(self, group: Group) -> None:
@@ -88,11 +86,11 @@ class ElementwiseOptimizer(Optimizer):
                 continue
             state = self.state[param] if entries else {}
             held = [state.get(name) for name in entries]
-            is_first = any(each is None for each in held)
-            if is_first:
-                prepare(state, entries, param, group)
-                held = [state[name] for name in entries]
-            update(param, strided(grad), *numbers.values(), *held, is_first=is_first)
+            if any(each is None for each in held):
+                first = functools.partial(update, param, strided(grad), *numbers.values())
+                _first_step(first, state, entries, param, group)
+            else:
+                update(param, strided(grad), *numbers.values(), *held, is_first=False)
 
     def _settings(self, group: Group) -> tuple[dict[str, Any], tuple[tuple[str, Any], ...]]:
         """Those that are numbers for the kernel, and those that choose which kernel."""
@@ -122,6 +120,16 @@ class ElementwiseOptimizer(Optimizer):
         ``given`` has the settings and the state as attributes. Its numbers may be 0-dim tensors.
         """
         raise NotImplementedError
+
+
+@uninterrupted
+def _first_step(
+    update: Any, state: dict[str, Any], entries: Entries, param: Tensor, group: Group
+) -> None:
+    """State is kept only with the step, as its presence says that the step has been made."""
+    made = missing_state(state, entries, param, group)
+    update(*[made[name] if name in made else state[name] for name in entries], is_first=True)
+    state.update(made)
 
 
 def _as_number(value: Any) -> Any:

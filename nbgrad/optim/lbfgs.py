@@ -4,7 +4,9 @@ import functools
 from typing import Any
 
 from nbgrad._tensor import Tensor
-from nbgrad.autograd import enable_grad, no_grad
+from nbgrad.autograd import no_grad
+from nbgrad.core.critical import uninterrupted
+from nbgrad.graph.modes import differentiating, mode
 from nbgrad.ops.joining import cat
 from nbgrad.optim.elementwise import check_not_negative
 from nbgrad.optim.line_search import StrongWolfe, Trial
@@ -33,8 +35,7 @@ class _Objective:
 
     def evaluate(self) -> tuple[Any, Tensor]:
         """The loss as the closure returned it, and the gradient."""
-        with enable_grad():
-            loss = self.closure()
+        loss = differentiating(True, mode.forward_enabled, self.closure)
         self.evaluations += 1
         self.state["func_evals"] += 1
         gradients = [
@@ -50,13 +51,20 @@ class _Objective:
     def trial(self, direction: Tensor, distance: float) -> Trial:
         """Evaluate some way along a line, and come back."""
         origin = [part.clone() for part in self.parts]
-        self.move(direction, distance)
         try:
+            self.move(direction, distance)
             loss, gradient = self.evaluate()
-            return Trial(distance, float(loss), _dot(gradient, direction), gradient)
-        finally:
-            for part, values in zip(self.parts, origin):
-                part.copy_(values)
+            trial = Trial(distance, float(loss), _dot(gradient, direction), gradient)
+            self._return_to(origin)
+        except BaseException:
+            self._return_to(origin)
+            raise
+        return trial
+
+    @uninterrupted
+    def _return_to(self, origin: list[Tensor]) -> None:
+        for part, values in zip(self.parts, origin):
+            part.copy_(values)
 
 
 def _remember_curvature(state: dict[str, Any], gradient: Tensor, history_size: int) -> None:
@@ -121,6 +129,7 @@ class LBFGS(Optimizer):
             raise ValueError("LBFGS doesn't support more than one parameter group")
         super().add_param_group(param_group)
 
+    @no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         """Iterate, and return the loss from before. ``closure`` must clear the gradients itself."""
         if closure is None:
@@ -133,10 +142,9 @@ class LBFGS(Optimizer):
         state = self.state[group["params"][0]]
         state.setdefault("func_evals", 0)
         state.setdefault("n_iter", 0)
-        with no_grad():
-            objective = _Objective(group["params"], closure, state)
-            loss, gradient = objective.evaluate()
-            self._descend(objective, float(loss), gradient, state, group)
+        objective = _Objective(group["params"], closure, state)
+        loss, gradient = objective.evaluate()
+        self._descend(objective, float(loss), gradient, state, group)
         return loss
 
     def _descend(

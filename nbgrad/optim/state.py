@@ -40,7 +40,7 @@ def _new_scalar(value: float, param: Tensor, group: Group) -> Tensor:
 
 
 def scalar(initial: float) -> tuple[bool, float]:
-    """An entry of a parameter's state, for `prepare`."""
+    """An entry of a parameter's state, for `missing_state`."""
     return True, initial
 
 
@@ -48,16 +48,20 @@ def buffer(initial: float = 0.0) -> tuple[bool, float]:
     return False, initial
 
 
-def prepare(state: dict[str, Any], entries: Entries, param: Tensor, group: Group) -> None:
-    """Make the entries that a parameter's state lacks."""
+def missing_state(
+    state: dict[str, Any], entries: Entries, param: Tensor, group: Group
+) -> dict[str, Tensor]:
+    """New entries for those that a parameter's state lacks."""
     if mode.recorder is not None:
-        mode.recorder.settle()
+        mode.recorder.settle(state)
+    made = {}
     for name, (is_scalar, initial) in entries.items():
         if state.get(name) is None and is_scalar:
-            state[name] = _new_scalar(initial, param, group)
+            made[name] = _new_scalar(initial, param, group)
         elif state.get(name) is None:
             value = complex(initial, initial) if param.is_complex() else float(initial)
-            state[name] = full_like(param, value)
+            made[name] = full_like(param, value)
+    return made
 
 
 def _placed(value: Tensor, name: Any, param: Tensor, group: Group) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbgrad.backends.base import Launch
 from nbgrad.core import layout
+from nbgrad.core.critical import loads_code
 from nbgrad.core.spec import spec_of
 from nbgrad.graph.base import allocate, counting, make
 from nbgrad.graph.batching import BatchLevel
@@ -67,6 +68,7 @@ class Fourier(Instance):
         resolve = copier(given, source)
         return lambda x: run(resolve(x))
 
+    @loads_code
     def _function(self) -> Any:
         import scipy.fft
 

@@ -105,10 +105,9 @@ class NuclearNorm(OverLastDims):
 
     def launch(self) -> Launch:
         def norm(x: Tensor) -> Tensor:
-            with differentiating(False, False):
-                return _inner_product(x, polar_factor(x))
+            return _inner_product(x, polar_factor(x))
 
-        return norm
+        return lambda x: differentiating(False, False, norm, x)
 
     def saves(self, index: int) -> Sequence[int]:
         return (0,)

@@ -137,8 +137,8 @@ class Generalized(Kernel):
 
         def lowered(sizes: dict[Any, int], least: int) -> Routine:
             while True:
-                with contextlib.suppress(_Widened), keeping_rules():
-                    return self._attempt(typing, numbers, sizes, least, kinds)
+                with contextlib.suppress(_Widened):
+                    return keeping_rules(self._attempt, typing, numbers, sizes, least, kinds)
 
         routine, first = lowered(dict(fixed), TINY + 1), kinds[:]
         if not typing.signature and any(each is not typing.floats for each in kinds):

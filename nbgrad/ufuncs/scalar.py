@@ -45,11 +45,10 @@ def _lower(
             builder.refuse(f"{problem}: return one on every path")
 
     builder.on_return = on_return
-    with keeping_rules():
-        try:
-            returned = inline(builder, function, *parameters)
-        except DeadEnd:  # it always raises
-            returned = 0.0
+    try:
+        returned = keeping_rules(inline, builder, function, *parameters)
+    except DeadEnd:  # it always raises
+        returned = 0.0
     values = returned if isinstance(returned, tuple) else (returned,)
     kinds = [builder.common([each]) for each in values]
     results = (builder.cast(x, floats if k.is_floating_point else k) for x, k in zip(values, kinds))

@@ -3,16 +3,19 @@
 import functools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from nbgrad.backends.gemm import BlasForm, one_and_zero
 from nbgrad.backends.launch import capsule_pointer
+from nbgrad.core.critical import loads_code, uninterrupted
 from nbgrad.core.dtypes import dtype as DType
 
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 
 
 @functools.cache
+@loads_code
 def _functions() -> Any:
     from scipy.linalg import cython_blas, cython_lapack
 
@@ -25,6 +28,7 @@ def routine(name: str, dtype: DType) -> int:
 
 
 @functools.cache
+@loads_code
 def controllers() -> list[Any]:
     """A controller for each BLAS whose threads can be set. Apple's Accelerate has none."""
     import threadpoolctl
@@ -54,36 +58,55 @@ class _SingleThreaded:
     """BLAS's thread count is process-wide: the first user lowers it, and the last restores it."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition(threading.Lock())
-        self.users = self.forks = 0
+        self.lock = threading.Lock()  # taken directly: Ctrl-C can strike in Condition.__exit__
+        self.changed = threading.Condition(self.lock)
+        self.users: set[int] = set()  # threads
+        self.forks = 0
         self.before: list[tuple[Any, int]] = []
 
-    def __enter__(self) -> None:
-        with self.changed:
-            while self.forks:
-                self.changed.wait()
-            if self.users == 0:
-                self.before = [(each, each.get_num_threads()) for each in controllers()]
-                for each, _ in self.before:
-                    _set_threads(each, 1)
-            self.users += 1
+    def __call__(self, launch: Callable[..., Any], *arguments: Any) -> Any:
+        user = threading.get_ident()
+        if user in self.users:
+            return launch(*arguments)
+        try:
+            self._enter(user)
+            result = launch(*arguments)
+            self._leave(user)
+        except BaseException:  # Ctrl-C may have cut any of the three short
+            self._leave(user)
+            raise
+        return result
 
-    def __exit__(self, *exception: object) -> None:
-        with self.changed:
-            self.users -= 1
-            if self.users == 0:
+    def _enter(self, user: int) -> None:
+        libraries = controllers()
+        with self.lock:
+            if self.forks:
+                uninterrupted(self.changed.wait_for)(lambda: not self.forks)
+            is_first = not self.users
+            if is_first and not self.before:
+                self.before = [(each, each.get_num_threads()) for each in libraries]
+            self.users.add(user)
+            for each in libraries if is_first else ():
+                _set_threads(each, 1)
+
+    def _leave(self, user: int) -> None:
+        with self.lock:
+            self.users.discard(user)
+            if not self.users:
                 for each, count in self.before:
                     _set_threads(each, count)
-                self.changed.notify_all()
+                self.before = []
+                if self.forks:
+                    self.changed.notify_all()
 
     def before_fork(self) -> None:
         """Wait for running products, because OpenBLAS's own fork handler deadlocks with them."""
-        with self.changed:
+        with self.lock:
             self.forks += 1
-            self.changed.wait_for(lambda: self.users == 0)
+            self.changed.wait_for(lambda: not self.users)
 
     def after_fork(self) -> None:
-        with self.changed:
+        with self.lock:
             self.forks -= 1
             self.changed.notify_all()
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from nbgrad.backends.gemm import BlasForm, one_and_zero
@@ -23,7 +24,12 @@ _ANY_ALGORITHM = -1
 _NO_REDUCED_PRECISION_REDUCTION = 16  # so 16-bit floats are summed in float32 throughout
 
 # A product may be several kernels that share a workspace, so another's must not come between them.
-in_use = threading.RLock()
+_lock = threading.RLock()
+
+
+def in_use(launch: Callable[..., Any], *arguments: Any) -> Any:
+    with _lock:
+        return launch(*arguments)
 
 
 @functools.cache

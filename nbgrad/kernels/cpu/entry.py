@@ -36,6 +36,9 @@ error_occurred = c_function("PyErr_Occurred")
 bad_argument = c_function("PyErr_BadArgument", "int")
 incref, decref = c_function("Py_IncRef"), c_function("Py_DecRef")
 release_gil, restore_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
+take_gil, return_gil = c_function("PyGILState_Ensure", "int"), c_function("PyGILState_Release")
+call_with_argument = c_function("PyObject_CallOneArg")
+check_signals = c_function("PyErr_CheckSignals", "int")
 
 new_tuple, set_tuple_item = c_function("PyTuple_New"), c_function("PyTuple_SetItem", "int")
 list_item, bytearray_data = c_function("PyList_GetItem"), c_function("PyByteArray_AsString")
@@ -193,11 +196,29 @@ def define(storage_slot: int, offset_slot: int) -> Callable[[int, int, int], int
             if thread:
                 restore_gil(thread)
                 drop(held_at, count)
+        # Dropping scratch memory runs Python code, where a pending Ctrl-C would be swallowed.
+        if (failure and error_occurred()) or (new_count > table[t.RETURNED] and check_signals()):
+            drop(made_at, new_count)
+            return 0
         result = 0 if failure else returned(table_at, news_at, made_at, storage_slot)
         drop(made_at, new_count)
         return report(table_at, failure, arguments_at) if failure else result
 
     return launch
+
+
+def call_python(pointers_at: int, parameters_at: int, operand_count: int, columns: int) -> int:
+    """A tile kernel that calls a Python function, on the launch's own thread.
+
+    An exception stays set for the launch to raise. A ctypes callback would swallow Ctrl-C.
+    """
+    state = take_gil()
+    function, argument = words(parameters_at + 16 * operand_count)[0], new_integer(pointers_at)
+    result = call_with_argument(function, argument) if argument else 0
+    decref(argument)
+    decref(result)
+    return_gil(state)
+    return 0 if result else t.PYTHON_FAILED
 
 
 def switch(owner: int, arguments_at: int, argument_count: int) -> int:

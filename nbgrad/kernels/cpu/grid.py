@@ -51,7 +51,7 @@ class Stage(NamedTuple):
     used: Collection[int]  # operands
     written: Collection[int]
     scratch: tuple[int, DType] | None = None
-    context: Any = None  # to be entered while it runs
+    context: Any = None  # what its launch is called through, to hold something meanwhile
 
 
 def make_grid(

@@ -7,9 +7,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
-import os
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from nbgrad.core.critical import loads_code
 from nbgrad.kernels import cache
 from nbgrad.kernels.cpu import target
 
@@ -31,11 +30,6 @@ OPTIONS = {
 C_PREFIX = "c_"
 
 _linked: dict[str, int] = {}
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in mid-compilation
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 @functools.cache
@@ -45,11 +39,7 @@ def _toolchain() -> bytes:
     if numba is None or numba.origin is None:
         raise ModuleNotFoundError("nbgrad compiles its kernels with numba, which is not installed")
     facts = f"{sys.version} {llvmlite.__version__} {target.DESCRIPTION}"
-    kernels = Path(__file__).parents[1]
-    folders = "cpu", "routines", "vecmath"  # a routine's math functions are written out as emitted
-    sources = [path for folder in folders for path in (kernels / folder).glob("*.py")]
-    sources.append(Path(numba.origin).with_name("_version.py"))
-    return cache.fingerprint(facts, sources)
+    return cache.fingerprint(facts, [Path(numba.origin).with_name("_version.py")])
 
 
 @functools.cache
@@ -83,15 +73,19 @@ def address(description: str, define: Callable[[], Any], *, c_convention: bool =
     ``c_convention`` C's, for which the function must call `intrinsics.export_to_c`.
     """
     name = hashlib.sha256(_toolchain() + description.encode()).hexdigest()[:40]
-    with _lock:
-        if name not in _linked:
-            payload = cache.load(name)
-            if payload is None:
-                payload = _compile(define(), name, c_convention)
-                cache.store(name, payload)
-            symbol, _, object_code = payload.partition(b"\0")
-            engine = _engine()
-            engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
-            engine.finalize_object()
-            _linked[name] = engine.get_function_address(symbol.decode())
-        return _linked[name]
+    return _linked.get(name) or _link(name, define, c_convention)
+
+
+@loads_code
+def _link(name: str, define: Callable[[], Any], c_convention: bool) -> int:
+    if name not in _linked:  # another thread may have come first
+        payload = cache.load(name)
+        if payload is None:
+            payload = _compile(define(), name, c_convention)
+            cache.store(name, payload)
+        symbol, _, object_code = payload.partition(b"\0")
+        engine = _engine()
+        engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        engine.finalize_object()
+        _linked[name] = engine.get_function_address(symbol.decode())
+    return _linked[name]

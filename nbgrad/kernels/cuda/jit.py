@@ -4,10 +4,10 @@ import functools
 import hashlib
 import importlib.metadata
 import re
-from pathlib import Path
 
 import numpy as np
 
+from nbgrad.core.critical import loads_code
 from nbgrad.kernels import cache
 from nbgrad.kernels.cuda.program import Program
 
@@ -17,14 +17,14 @@ vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy 2.5, but numba-cu
 @functools.cache
 def _toolchain() -> bytes:
     versions = [importlib.metadata.version(name) for name in ("numba", "numba-cuda", "cuda-core")]
-    here = Path(__file__)
-    return cache.fingerprint(str(versions), [here, here.with_name("nvvm.py")])
+    return cache.fingerprint(str(versions))
 
 
 def entry_name(program: Program) -> str:
     return f"nbgrad_{program.name}"
 
 
+@loads_code
 def ptx(program: Program, capability: tuple[int, int]) -> str:
     from nbgrad.kernels.cuda import nvvm
 
@@ -33,6 +33,7 @@ def ptx(program: Program, capability: tuple[int, int]) -> str:
     return text.replace(mangled, entry_name(program))
 
 
+@loads_code
 def link(text: str, capability: tuple[int, int]) -> bytes:
     """A cubin, as a driver refuses PTX from a newer toolkit than its own."""
     from cuda.core import Linker, LinkerOptions, ObjectCode

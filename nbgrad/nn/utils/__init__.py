@@ -29,6 +29,7 @@ def _total_norm(*grads: Tensor, p: float) -> Tensor:
     return stack([each.norm(p).to(grads[0].device) for each in grads]).norm(p)
 
 
+@no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float,
@@ -40,26 +41,25 @@ def clip_grad_norm_(
     grads, max_norm = _gradients(parameters), float(max_norm)
     if not grads:
         return zeros((), device="cpu")
-    with no_grad():
-        total = _total_norm(*grads, p=float(norm_type))
-        if error_if_nonfinite and not total.isfinite():
-            raise RuntimeError(
-                f"The total norm of order {norm_type} for gradients from `parameters` is "
-                "non-finite, so it cannot be clipped"
-            )
-        factor = (max_norm / (total + 1e-6)).clamp_max(1.0)
-        for grad in grads:
-            grad.mul_(factor.to(grad.device))
+    total = _total_norm(*grads, p=float(norm_type))
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(
+            f"The total norm of order {norm_type} for gradients from `parameters` is "
+            "non-finite, so it cannot be clipped"
+        )
+    factor = (max_norm / (total + 1e-6)).clamp_max(1.0)
+    for grad in grads:
+        grad.mul_(factor.to(grad.device))
     return total
 
 
+@no_grad()
 def clip_grad_value_(
     parameters: Tensor | Iterable[Tensor], clip_value: float, foreach: bool | None = None
 ) -> None:
     """Clamp each element of the gradients to ``±clip_value``."""
-    with no_grad():
-        for grad in _gradients(parameters):
-            grad.clamp_(-float(clip_value), float(clip_value))
+    for grad in _gradients(parameters):
+        grad.clamp_(-float(clip_value), float(clip_value))
 
 
 def _on_one_device(parameters: Iterable[Tensor]) -> list[Tensor]:

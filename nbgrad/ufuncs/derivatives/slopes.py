@@ -1,8 +1,7 @@
 """The derivative of one term with respect to its arguments."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbgrad.core.dtypes import int64
@@ -30,12 +29,11 @@ def supplied(rule: Any, arguments: Sequence[Expr], value: Expr) -> Term:
     return build("supplied", value.dtype, [*map(term, (value, *arguments))], rule)
 
 
-@contextlib.contextmanager
-def keeping_rules() -> Iterator[None]:
-    """Inside, a pointwise operator on expressions gives a `supplied` value."""
+def keeping_rules[R](function: Callable[..., R], *arguments: Any) -> R:
+    """During the call, a pointwise operator on expressions gives a `supplied` value."""
     before, mode.on_elements = mode.on_elements, supplied
     try:
-        yield
+        return function(*arguments)
     finally:
         mode.on_elements = before
 
@@ -111,11 +109,9 @@ def _partial(node: Expr, index: int) -> Expr:
             return applied(along, [*args, literal(1, args[index].dtype)])[node.detail]
         case "supplied" if isinstance(rule, Pointwise):
             needs = (node if at == OUT else args[at] for at in rule.needs[index])
-            with keeping_rules():
-                return rule.derivative[index](one, *needs)  # type: ignore[misc]
+            return keeping_rules(rule.derivative[index], one, *needs)  # type: ignore[arg-type]
         case "supplied":
-            with keeping_rules():
-                return rule.partial(index, args, node).cast(node.dtype)
+            return keeping_rules(rule.partial, index, args, node).cast(node.dtype)
     raise NotImplementedError(f"no derivative for the operation {node.op!r}")
 
 

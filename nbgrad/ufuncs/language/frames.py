@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from nbgrad.core.critical import loads_code
 from nbgrad.core.dtypes import dtype as DType
 from nbgrad.jit.purity import is_atom, is_trusted
 from nbgrad.kernels.expr import Expr
@@ -88,6 +89,7 @@ class Frame(Control):
             builder.flows[function] = self._parse()
         super().__init__(builder, builder.flows[function])
 
+    @loads_code
     def _parse(self) -> Flow:
         from numba.core import errors
 
