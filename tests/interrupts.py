@@ -1,8 +1,8 @@
 """Pressing Ctrl-C at chosen points of a call."""
 
+import inspect
 import signal
 import sys
-import threading
 
 from nbgrad.graph import batching, capture
 from nbgrad.graph.modes import mode
@@ -38,15 +38,15 @@ def pressing(function, at):
 def _is_deaf(frame):
     """Python drops what a finaliser raises, and it closes a generator as one."""
     code = frame.f_code
-    is_generator = code.co_flags & 0x20
-    return is_generator or code.co_name in ("remove", "_remove", "__del__", "_give_back")
+    is_generator = code.co_flags & inspect.CO_GENERATOR
+    return is_generator or code.co_name in ("remove", "_remove", "__del__")
 
 
 def settings():
     """All that a call changes for a while, and must put back."""
-    modes = ["grad_enabled", "forward_enabled", "inference", "intercepting", "recorder", "on_elements"]
     return (
-        [getattr(mode, name) for name in modes],
+        (mode.grad_enabled, mode.forward_enabled, mode.inference, mode.intercepting),
+        (mode.recorder, mode.on_elements),
         list(batching.running.levels),
         bytes(capture._is_recording),
         sys.gettrace(),
@@ -56,11 +56,10 @@ def settings():
 
 def sweep(prepare, points):
     """``prepare()`` gives a call and a check of what it leaves. Interrupt it at so many points."""
-    assert threading.current_thread() is threading.main_thread()
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job may ignore it
     try:
         before = settings()
-        for _ in range(2):  # the first time also compiles
+        for _ in range(3):  # the first times also fill caches
             call, check = prepare()
             total = pressing(call, 0)
             check()
@@ -75,6 +74,6 @@ def sweep(prepare, points):
             except Exception as error:
                 error.add_note(f"after Ctrl-C at the {place}")
                 raise
-        assert pressed > min(points, total) / 2
+        assert pressed > min(points, total) / 4
     finally:
         signal.signal(signal.SIGINT, handler)

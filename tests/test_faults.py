@@ -22,6 +22,11 @@ def points(request):
     return request.param
 
 
+def lent_bytes():
+    memory._pool.empty()
+    return memory._pool.lent_bytes
+
+
 def leaf(*values):
     return nbgrad.tensor(values, requires_grad=True)
 
@@ -194,7 +199,7 @@ def test_ctrl_c_leaves_blas_its_threads():
 def test_a_signal_during_a_replay_is_raised(function):
     """Python code runs inside the native call: for a transform, and to free scratch memory."""
     compiled, x = nbgrad.compile(lambda x: function(x.cumsum(0))[1] * 2), nbgrad.ones(2**20)
-    expected, lent = compiled(x).item(), memory._pool.lent_bytes
+    expected, lent = compiled(x).item(), lent_bytes()
     handler = signal.signal(signal.SIGPROF, signal.default_int_handler)
     try:
         for _ in range(3):
@@ -205,7 +210,7 @@ def test_a_signal_during_a_replay_is_raised(function):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, handler)
-    assert compiled(x).item() == expected and memory._pool.lent_bytes <= lent
+    assert compiled(x).item() == expected and lent_bytes() <= lent
 
 
 def test_ctrl_c_waits_unless_it_is_pressed_again_much_later(monkeypatch):
@@ -271,10 +276,10 @@ def test_a_hook_that_raises(register, is_compiled):
     },
 )
 def test_an_allocation_that_fails(allocate):
-    x, before, lent = nbgrad.ones(1), settings(), memory._pool.lent_bytes
+    x, before, lent = nbgrad.ones(1), settings(), lent_bytes()
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         allocate(x)
-    assert settings() == before and memory._pool.lent_bytes <= lent and (x * 2).tolist() == [2.0]
+    assert settings() == before and lent_bytes() <= lent and (x * 2).tolist() == [2.0]
 
 
 @pytest.mark.parametrize("earlier", [0, 1])

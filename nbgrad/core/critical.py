@@ -1,5 +1,8 @@
 """Sections of code that Ctrl-C or a fork must not cut in two."""
 
+# This and `logging` take locks around a fork. Imported later, as by Numba, they would do so before
+# the fork waits for a thread that needs them, or would register in the middle of it.
+import concurrent.futures.thread  # noqa: F401
 import functools
 import os
 import signal

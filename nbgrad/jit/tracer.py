@@ -111,7 +111,8 @@ class Tracer(Recorder):
             self._raise_if_strict()  # again, in case the function caught it
             return held[0]
         except BaseException:
-            self.interrupt("it raised an exception", is_passing=True)
+            if self.replay is None:  # or else Ctrl-C came when all had run
+                self.interrupt("it raised an exception", is_passing=True)
             raise
 
     # Giving up.

@@ -17,6 +17,7 @@ from nbgrad.backends.pool import Pool, size_class
 
 POOLED_FROM = 32 << 10  # bytes
 IDLE_LIMIT = 1 << 30  # the most bytes that wait for reuse
+_LATE_LIMIT = 64 << 20  # the most bytes that wait for the next allocation to come back
 _CACHE_LINE, _HUGE_PAGE = 64, 2 << 20
 
 Flat = np.ndarray[Any, Any]
@@ -40,11 +41,24 @@ def _map(size: int) -> Any:
     return (ctypes.c_char * size).from_buffer(whole.data, start)
 
 
-_pool = Pool(_map, IDLE_LIMIT)
+class _HostPool(Pool):
+    def empty(self) -> None:
+        while _ended:
+            _give_back(_ended.pop())
+        super().empty()
+
+
+_pool = _HostPool(_map, IDLE_LIMIT)
 _loans: dict[int, _Loan] = {}
+# Python swallows a Ctrl-C that strikes in a weak reference's callback, unless that is native. So
+# a loan ends by joining this list, and the next allocation gives its block back.
+_ended: list[_Loan] = []
+_end = _ended.append
 
 
 def _lend(length: int, dtype: np.dtype[Any], size: int) -> Flat:
+    while _ended:
+        _give_back(_ended.pop())
     try:
         block = _pool.take(size)
     except MemoryError, ValueError, OverflowError:
@@ -52,7 +66,7 @@ def _lend(length: int, dtype: np.dtype[Any], size: int) -> Flat:
             f"can't allocate memory: you tried to allocate {length * dtype.itemsize} bytes"
         ) from None
     array = np.ndarray(length, dtype, block)
-    loan = _Loan(array, _give_back)
+    loan = _Loan(array, _end if _pool.lent_bytes <= _LATE_LIMIT else _give_back)
     loan.block, loan.size = block, size
     _loans[id(loan)] = loan
     return array

@@ -56,6 +56,8 @@ def _engine() -> Any:
 def _compile(function: Any, name: str, c_convention: bool) -> bytes:
     import numba
 
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError("nbgrad cannot run without Numba's compiler: unset NUMBA_DISABLE_JIT")
     function.__qualname__ = f"nbgrad_{name}"  # makes the symbol unique among all cached objects
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
     compiled = numba.njit(signature, **OPTIONS)(function)
