@@ -195,7 +195,7 @@ def test_ctrl_c_leaves_blas_its_threads():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="uses a timer of processor time")
-@pytest.mark.parametrize("function", [nbgrad.fft.rfft, lambda x: x.cumsum(0)], ids=["fft", "scan"])
+@cases("function", {"fft": lambda x: nbgrad.fft.rfft(x[-8:]), "scan": lambda x: x.cumsum(0)})
 def test_a_signal_during_a_replay_is_raised(function):
     """Python code runs inside the native call: for a transform, and to free scratch memory."""
     compiled, x = nbgrad.compile(lambda x: function(x.cumsum(0))[1] * 2), nbgrad.ones(2**20)

@@ -130,7 +130,8 @@ def test_ctrl_c_again_and_again_while_numba_and_scipy_are_imported(tmp_path):
             return nbgrad.fft.fft(z @ z)[0, 0].item()
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        for presses in range(500):
+        presses = 0
+        while True:
             press = (threading.get_ident(), signal.SIGINT)
             timer = threading.Timer(0.05, signal.pthread_kill, press)
             try:
@@ -139,6 +140,7 @@ def test_ctrl_c_again_and_again_while_numba_and_scipy_are_imported(tmp_path):
                 timer.cancel(), timer.join()
                 break
             except KeyboardInterrupt:
+                presses += 1
                 timer.join()
         print(result, presses > 3)
 
