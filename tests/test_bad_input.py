@@ -93,6 +93,8 @@ BAD = [
     ("x.add_(None)", TypeError, "None"),
     ("lib.exp([1.0])", TypeError, "list"),
     ("lib.cat([x, 1])", TypeError, "int"),
+    ("lib.hstack([x, []])", TypeError, "list"),
+    ("lib.max(x + 1, 1, out=(big[:3], x[:, 0]))", RuntimeError, "(?i)float"),
     ("x.to('nowhere')", RuntimeError, "nowhere"),
     ("x + x.to('meta')", RuntimeError, "meta"),
     # Indices
@@ -137,6 +139,12 @@ BAD = [
         "3, 5",
     ),
     # Sizes
+    ("lib.gradient(x[0, 0], dim=0)", IndexError, "dimension"),
+    ("x.tensor_split(2**62)", RuntimeError, str(2**62)),
+    ("x[:0].chunk(2**62)", RuntimeError, str(2**62)),
+    ("x.expand(2**50, 3, 5).split(1)", RuntimeError, str(2**50)),
+    ("lib.nn.functional.pad(x, (2**62, 0), 'replicate')", RuntimeError, str(2**62 + 5)),
+    ("lib.nn.functional.adaptive_max_pool1d(x, 2**62)", RuntimeError, str(2**62)),
     ("lib.zeros(-7)", RuntimeError, "-7"),
     ("lib.empty(2**40, 2**40)", RuntimeError, str(2**40)),
     ("lib.empty(2**55)", RuntimeError, str(2**57)),

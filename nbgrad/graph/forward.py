@@ -14,7 +14,7 @@ from nbgrad.core.dtypes import FLOATING
 from nbgrad.core.spec import BATCHED, DUAL, GRAD, ZERO
 from nbgrad.graph.base import AnyTensor, alias, tick, zero_tensor
 from nbgrad.graph.instance import Instance
-from nbgrad.graph.plans import flags_of
+from nbgrad.graph.plans import flags_of, remember
 from nbgrad.graph.weaklist import WeakList
 from nbgrad.graph.widening import over_samples
 
@@ -137,11 +137,10 @@ class Carrier:
             tangents.append(tangent)
             specs.append(None if tangent is None else tangent._spec)
         key = tuple(specs)
-        if key not in self.fused:
+        if (push := self.fused.get(key)) is None:
             flags = flags_of(specs)
             push = level is not None and not flags & ~BATCHED and self.instance.fused_push(specs)
-            self.fused[key] = over_samples(push) if flags else push
-        push = self.fused[key]
+            push = remember(self.fused, key, (over_samples(push) if flags else push) or False)
         tangent = push(*operands, out, *tangents) if push else None
         if tangent is None:
             return False

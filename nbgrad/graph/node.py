@@ -13,7 +13,7 @@ from nbgrad.graph.base import AnyTensor, alias, tick
 from nbgrad.graph.hooks import Hooks
 from nbgrad.graph.instance import OUT, Instance
 from nbgrad.graph.modes import mode
-from nbgrad.graph.plans import flags_of
+from nbgrad.graph.plans import flags_of, remember
 from nbgrad.graph.widening import over_samples
 
 if TYPE_CHECKING:
@@ -57,20 +57,19 @@ class Rule:
     def fuse(self, edge: Edge, g: Spec, addend: Spec | None) -> Any:
         """The instance's fused pull, or False if there is none."""
         key = g if addend is None else (g, addend)
-        if key not in edge.fused:
+        if (pull := edge.fused.get(key)) is None:
             fits = addend is None or (addend.form is edge.form and not addend.flags & _UNFUSIBLE)
             pull = (
                 fits
                 and self._can_fuse(g)
                 and self.instance.fused_pull(edge.index, g, self.saved, addend)
             )
-            edge.fused[key] = pull or False
-        return edge.fused[key]
+            pull = remember(edge.fused, key, pull or False)
+        return pull
 
     def fuse_samples(self, edge: Edge, g: Spec) -> Any:
-        """A fused pull for a gradient under vmap, which may decline by returning None; or None."""
-        if g not in edge.over_samples:
-            pull = None
+        """A fused pull for a gradient under vmap, which may decline by returning None; or False."""
+        if (pull := edge.over_samples.get(g)) is None:
             if (
                 self.is_plain
                 and g.form is self.instance.result.form
@@ -78,13 +77,14 @@ class Rule:
             ):
                 pull = self.instance.fused_pull(edge.index, g, self.saved, None)
             # One that is not a loop only relabels the gradient, and so suits samples as it is.
-            edge.over_samples[g] = over_samples(pull) or pull
-        return edge.over_samples[g]
+            pull = remember(edge.over_samples, g, over_samples(pull) or pull or False)
+        return pull
 
     def fuse_patch(self, edge: Edge, g: Spec) -> Any:
-        if g not in edge.patches:
-            edge.patches[g] = self._can_fuse(g) and self.instance.fused_patch(edge.index, g)
-        return edge.patches[g]
+        if (patch := edge.patches.get(g)) is None:
+            patch = self._can_fuse(g) and self.instance.fused_patch(edge.index, g)
+            patch = remember(edge.patches, g, patch or False)
+        return patch
 
 
 class Node:

@@ -43,6 +43,13 @@ def deliver(
     """Return a result, by way of ``out`` if there is one. That is resized to fit."""
     if out is None:
         return result
+    _check_delivery(name, result, out, apart_from, casts=casts)
+    return _write(name, result, out)
+
+
+def _check_delivery(
+    name: str, result: Tensor, out: Tensor, apart_from: Sequence[Any] = (), *, casts: bool = False
+) -> None:
     _check_untracked(name, out, [result])
     given, wanted = out._spec, result._spec
     check_writable(given)
@@ -56,12 +63,16 @@ def deliver(
         refuse_overlap(alias(out, given.viewed(wanted.shape, wanted.form.strides)), apart_from)
     if any(each is out for each in apart_from) and result._spec.numel:
         raise RuntimeError(f"{name}(): unsupported operation: out is also one of the inputs")
+
+
+def _write(name: str, result: Tensor, out: Tensor) -> Tensor:
+    given, wanted = out._spec, result._spec
     if given.shape != wanted.shape:
         if given.numel:
             warnings.warn(
                 f"{name}(): an output with one or more elements was resized from shape "
                 f"{list(given.shape)} to {list(wanted.shape)}. Pass an empty tensor to avoid this.",
-                stacklevel=3,
+                stacklevel=4,
             )
         out.resize_(wanted.shape)
     return out.copy_(result)
@@ -87,4 +98,6 @@ def deliver_all(name: str, results: Sequence[Tensor], out: Any, **options: Any) 
         return results
     if not isinstance(out, (tuple, list)) or len(out) != len(results):
         raise TypeError(f"{name}(): out must be a tuple of {len(results)} tensors")
-    return [deliver(name, result, to, **options) for result, to in zip(results, out)]
+    for result, to in zip(results, out):  # all of them first, so that a refusal changes none
+        _check_delivery(name, result, to, **options)
+    return [_write(name, result, to) for result, to in zip(results, out)]

@@ -16,6 +16,7 @@ from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.modes import mode
 
 PLAN_LIMIT = 20_000  # over all operators; on reaching it, the cache starts afresh
+VARIANT_LIMIT = 64  # the same, for what one plan keeps by the layouts of gradients or the like
 
 _all_plans: weakref.WeakSet[Plans] = weakref.WeakSet()
 _plan_count = 0
@@ -27,6 +28,13 @@ def clear_plans() -> None:
     _plan_count = 0
     for plans in list(_all_plans):
         plans.table.clear()
+
+
+def remember[Variant](variants: dict[Any, Variant], key: Any, variant: Variant) -> Variant:
+    if len(variants) >= VARIANT_LIMIT:
+        variants.clear()
+    variants[key] = variant
+    return variant
 
 
 def as_operand(value: Any) -> Any:

@@ -15,14 +15,12 @@ from nbgrad.core.layout import Shape
 from nbgrad.core.spec import BATCHED, DUAL, GRAD, Spec, spec_of
 from nbgrad.graph.base import make
 from nbgrad.graph.modes import mode
+from nbgrad.graph.plans import remember
 from nbgrad.kernels.loop import RESULT, TENSOR, Operand
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
     from nbgrad.graph.batching import BatchLevel
-
-
-_MOST_BATCH_SIZES = 16  # for which one launch keeps its widened forms
 
 
 class Batch(NamedTuple):
@@ -84,7 +82,7 @@ def over_samples(launch: Any) -> Launch | None:
     if recipe is None:
         return None
     sample = recipe.result.with_flags(recipe.result.flags | BATCHED)
-    launches: dict[tuple[Any, ...], Launch | None] = {}
+    launches: dict[tuple[Any, ...], Any] = {}  # False where there is none
 
     def run(*arguments: Any) -> Tensor | None:
         level, arrays, wholes, tracked = None, [], [], []
@@ -121,14 +119,11 @@ def over_samples(launch: Any) -> Launch | None:
             ):
                 return None
         key = tuple(wholes)
-        if key not in launches:
-            if len(launches) >= _MOST_BATCH_SIZES:
-                launches.clear()
+        if (widened := launches.get(key)) is None:
             steps = [
                 0 if spec is None else spec.strides[0] * spec.dtype.itemsize for spec in wholes
             ]
-            launches[key] = recipe.widened(level.size, steps)
-        widened = launches[key]
-        return None if widened is None else make(sample, Batch(level, widened(*arrays), sample))
+            widened = remember(launches, key, recipe.widened(level.size, steps) or False)
+        return make(sample, Batch(level, widened(*arrays), sample)) if widened else None
 
     return run

@@ -99,7 +99,7 @@ def is_same(value: Any, atom: Any) -> bool:
     return repr(value) == repr(atom) if is_inexact else bool(value == atom)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def names_in_library(cls: type) -> frozenset[str]:
     """The attributes that one of our own classes defines or may read."""
     names, codes = set(vars(cls)), []

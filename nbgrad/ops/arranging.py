@@ -13,7 +13,7 @@ from nbgrad.graph.base import AnyTensor, check_tensor
 from nbgrad.graph.batching import batched_like
 from nbgrad.graph.naming import named
 from nbgrad.ops.creation import shape_argument
-from nbgrad.ops.joining import cat, check_list, meshgrid, repeat, split, stack
+from nbgrad.ops.joining import cat, check_list, check_piece_count, meshgrid, repeat, split, stack
 from nbgrad.ops.views import existing_dim, sliced
 
 if TYPE_CHECKING:
@@ -44,6 +44,8 @@ atleast_1d, atleast_2d, atleast_3d = map(_at_least, (1, 2, 3))
 def _stacker(name: str, prepare: Callable[[Tensor], Tensor], dim: int, doc: str) -> Any:
     def function(tensors: Sequence[Tensor], *, out: Tensor | None = None) -> Tensor:
         check_list(tensors, name, RuntimeError)
+        for each in tensors:
+            check_tensor(each, name, "tensors")
         pieces = [prepare(each) for each in tensors]
         return cat(pieces, min(dim, pieces[0]._spec.ndim - 1), out=out)
 
@@ -85,6 +87,7 @@ def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple
     if not isinstance(cuts, (list, tuple, range)):
         if (count := as_int(cuts, "sections")) < 1:
             raise RuntimeError(f"number of sections must be larger than 0, got {count}")
+        check_piece_count(count)
         size, longer = divmod(length, count)
         cuts = [i * size + min(i, longer) for i in range(1, count)]
     bounds = itertools.pairwise((0, *as_ints(cuts, "indices"), length))

@@ -45,6 +45,12 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None)
     return result if out is None else deliver("stack", result, out, tensors, casts=True)
 
 
+def check_piece_count(count: int) -> None:
+    """Empty pieces need no storage, so nothing else would stop so many until memory ran out."""
+    if count >= 2**31:
+        raise RuntimeError(f"a tensor can be cut into fewer than 2^31 pieces, but not {count}")
+
+
 def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of consecutive pieces: of the listed sizes, or of one size until the last."""
     check_tensor(tensor, "split", "tensor")
@@ -57,6 +63,7 @@ def split(tensor: Tensor, split_size_or_sections: Any, dim: int = 0) -> tuple[Te
             raise RuntimeError(
                 f"split size must be positive for a dimension of size {length}, got {sizes[0]}"
             )
+        check_piece_count(length // (sizes[0] or 1))
         sizes = tuple(
             min(sizes[0], length - start) for start in range(0, length or 1, sizes[0] or 1)
         )
@@ -81,6 +88,8 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
             f"chunk expects a tensor with dimensions and chunks > 0, got {input.ndim}D and {chunks}"
         )
     length = input.size(dim)
+    if not length:
+        check_piece_count(chunks)
     return split(input, -(-length // chunks) if length else [0] * chunks, dim)
 
 
@@ -88,6 +97,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """Every slice along ``dim``, as views."""
     check_tensor(input, "unbind")
     dim = views.existing_dim(input, dim)
+    check_piece_count(input._spec.shape[dim])
     pattern = (*[WHOLE] * dim, SELECT)
     return tuple([index.call((input, i), *pattern) for i in range(input._spec.shape[dim])])
 

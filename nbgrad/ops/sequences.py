@@ -114,7 +114,8 @@ def gradient(
     ``spacing`` is one step for all, or a list with a step or a vector of coordinates for each.
     """
     check_tensor(input, "gradient")
-    dims = range(input.ndim) if dim is None else wrap_dims(dim, input.ndim)
+    chosen = range(input.ndim) if dim is None else wrap_dims(dim, input.ndim)
+    dims = [existing_dim(input, each) for each in chosen]
     spacing = 1 if spacing is None else spacing
     spacings = spacing if isinstance(spacing, (list, tuple)) else [spacing] * len(dims)
     if edge_order not in (1, 2) or len(spacings) != len(dims) or input.dtype in (bool_, uint8):

@@ -28,7 +28,15 @@ from nbgrad.kernels.expr import Expr, select
 from nbgrad.kernels.loop import RESULT, TENSOR, Body, Loop, Operand
 from nbgrad.kernels.values import choose
 from nbgrad.primitives.padding import in_format_of
-from nbgrad.primitives.taps import Taps, flattened, on_device, table_of, tap_count, transposed
+from nbgrad.primitives.taps import (
+    Taps,
+    check_planes,
+    flattened,
+    on_device,
+    table_of,
+    tap_count,
+    transposed,
+)
 
 if TYPE_CHECKING:
     from nbgrad._tensor import Tensor
@@ -209,8 +217,7 @@ class _OverPlanes(Instance):
         sizes, lengths = (tuple(taps[side] for taps in every) for side in (1, 2))
         if sizes != source.shape[self.first :] or (0 in sizes and 0 not in lengths):
             raise RuntimeError(f"cannot make planes of {list(lengths)} from {list(source.shape)}")
-        if max(math.prod(sizes), math.prod(lengths)) > iinfo(int32).max:
-            raise RuntimeError(f"planes of {list(sizes)} and {list(lengths)} are too large")
+        check_planes(sizes, lengths)
         self.result = in_format_of([source], (*source.shape[: self.first], *lengths))
 
     @property

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 type Taps = tuple[Any, ...]
 Array = np.ndarray[Any, Any]
+
+MOST_BYTES = 256 << 20  # of tables and their uploads; on reaching it, both caches start afresh
+_kept_bytes = 0
 
 
 class Links(NamedTuple):
@@ -55,9 +59,26 @@ class Table(NamedTuple):
         return bool((self.indices < 0).any())
 
 
+def check_planes(sizes: Sequence[int], lengths: Sequence[int]) -> None:
+    if max(math.prod(sizes), math.prod(lengths)) >= 2**31:  # tables hold int32
+        raise RuntimeError(f"planes of {list(sizes)} and {list(lengths)} are too large")
+
+
 def links_of(taps: Taps) -> Links:
     rule, *arguments = taps
+    check_planes([taps[1]], [taps[2]])
     return rule(*arguments)
+
+
+def _make_room(*arrays: Array | None) -> None:
+    """A count of entries is no bound on memory, as a table is as long as its dimension."""
+    global _kept_bytes
+    nbytes = sum(each.nbytes for each in arrays if each is not None)
+    if _kept_bytes + nbytes > MOST_BYTES:
+        table_of.cache_clear()
+        _uploaded.cache_clear()
+        _kept_bytes = 0
+    _kept_bytes += nbytes
 
 
 @functools.lru_cache(maxsize=128)
@@ -69,7 +90,9 @@ def table_of(taps: Taps) -> Table:
     tap = np.arange(counts.max())[:, None]
     at = np.maximum(np.cumsum(counts) - counts + np.minimum(tap, counts - 1), 0)
     indices = np.where(tap < counts, inputs[at], ~inputs[at]).astype(np.int32)
-    return Table(indices, None if weights is None else weights[at])
+    table = Table(indices, None if weights is None else weights[at])
+    _make_room(*table)
+    return table
 
 
 def tap_count(taps: Taps) -> int:
@@ -108,6 +131,7 @@ def _uploaded(every: tuple[Taps, ...], dtype: DType, where: device) -> Tensor:
     arrays = [table_of(taps)[dtype.is_floating_point] for taps in every]
     parts = [each.ravel() for each in arrays if each is not None]
     values = np.concatenate([np.zeros(0, np.int32), *parts]).astype(dtype.numpy)
+    _make_room(values)
     return make(spec_of(values.shape, None, dtype, where), backend_of(where).upload(values, where))
 
 
