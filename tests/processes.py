@@ -25,13 +25,28 @@ def start(scenario, **environment):
     )
 
 
-def finish(process):
+def finish(process, timeout=TIMEOUT):
     try:
-        output, errors = process.communicate(timeout=TIMEOUT)
+        output, errors = process.communicate(timeout=timeout)
     finally:
         process.kill()
     assert (process.returncode, errors) == (0, ""), errors
     return output.strip()
+
+
+def evaluate(module, call, **environment):
+    """What a call to a function in one of the tests' modules prints. It may take minutes."""
+
+    def scenario():
+        import importlib
+        import os
+        import sys
+
+        sys.path.append(os.environ["TESTS"])
+        eval(os.environ["CALL"], vars(importlib.import_module(os.environ["MODULE"])))
+
+    process = start(scenario, TESTS=Path(__file__).parent, MODULE=module, CALL=call, **environment)
+    return finish(process, 15 * TIMEOUT)
 
 
 def run(scenario, **environment):

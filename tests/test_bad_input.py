@@ -235,6 +235,19 @@ def test_a_read_only_tensor_gives_writable_results_and_a_read_only_array():
     assert not x.numpy().flags.writeable
 
 
+@pytest.mark.parametrize("shape", [(0, 4), (3, 4)])
+def test_a_factory_refuses_a_tensor_that_would_change_its_shape(shape):
+    with pytest.raises(RuntimeError, match=r"cannot be broadcast to \[4\]"):
+        nbgrad.hamming_window(4, alpha=nbgrad.ones(shape))
+
+
+def test_embedding_reads_its_options_before_it_shrinks_rows():
+    weight = nbgrad.ones(2, 3)
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        nbgrad.nn.functional.embedding(nbgrad.tensor([0]), weight, max_norm=0.5, sparse=weight)
+    assert (weight == 1).all()
+
+
 def test_a_write_to_overlapping_windows_is_refused_or_reads_the_old_values():
     x = nbgrad.zeros(LARGE)
     with contextlib.suppress(RuntimeError):

@@ -147,6 +147,12 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     )
 
 
+def check_broadcasts(shape: Shape, target: Shape) -> None:
+    pairs = zip(reversed(shape), reversed(target))
+    if len(shape) > len(target) or any(n != m and n != 1 for n, m in pairs):
+        raise RuntimeError(f"shape {list(shape)} cannot be broadcast to {list(target)}")
+
+
 def broadcast_strides(shape: Shape, strides: Strides, target: Shape) -> Strides:
     """The strides that read a tensor as if it had the shape ``target``."""
     lead = len(target) - len(shape)

@@ -72,12 +72,15 @@ class Map(Instance):
         return trace(self.definition, self.sources, self.common, Source.of(result))
 
     def _loop(self, result: Spec, first: int, argument: int) -> Loop:
-        shape = result.shape
+        shape, body = result.shape, self._trace(result)[0]
+        for index, key in enumerate(self.keys):  # the caller may have chosen the result's shape
+            if isinstance(key, Spec) and index in body.used:
+                layout.check_broadcasts(key.shape, shape)
         operands = [operand_over(shape, key, i) for i, key in enumerate(self.keys, first)]
         operands.append(operand_over(shape, result, argument))
         if "position" in self.definition.keywords:
             operands.append(loops.position(layout.contiguous_strides(shape)))
-        return Loop(self._trace(result)[0], shape, operands)
+        return Loop(body, shape, operands)
 
     def _fail(self, *operands: Any) -> None:
         assert self.definition.integer_error is not None

@@ -207,6 +207,7 @@ def embedding(
     count, picks = len(weight), input.reshape(-1)
     if padding_idx is not None and not -count <= as_int(padding_idx, "padding_idx") < count:
         raise AssertionError(f"Padding_idx must be within num_embeddings, {count}: {padding_idx}")
+    sparse, scale_grad_by_freq = bool(sparse), bool(scale_grad_by_freq)  # before any write
     if max_norm is not None:
         rows = weight.detach().index_select(0, picks)
         sizes = rows.norm(norm_type, 1, True)
