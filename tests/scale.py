@@ -132,6 +132,7 @@ def many_shapes(count, plan_limit):
         gc.collect()
         gc.collect()  # what a weak table let go in the first
         memory._pool.empty()
+        sys._clear_internal_caches()  # Python's holds up to 4096 of the names that NumPy looks up
         return sys.getallocatedblocks(), len(jit._linked)
 
     warm_up = max(count // 10, 700)
