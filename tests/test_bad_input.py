@@ -93,6 +93,8 @@ BAD = [
     ("x.add_(None)", TypeError, "None"),
     ("lib.exp([1.0])", TypeError, "list"),
     ("lib.cat([x, 1])", TypeError, "int"),
+    ("lib.hstack([x, []])", TypeError, "list"),
+    ("lib.max(x + 1, 1, out=(big[:3], x[:, 0]))", RuntimeError, "(?i)float"),
     ("x.to('nowhere')", RuntimeError, "nowhere"),
     ("x + x.to('meta')", RuntimeError, "meta"),
     # Indices
@@ -137,6 +139,12 @@ BAD = [
         "3, 5",
     ),
     # Sizes
+    ("lib.gradient(x[0, 0], dim=0)", IndexError, "dimension"),
+    ("x.tensor_split(2**62)", RuntimeError, str(2**62)),
+    ("x[:0].chunk(2**62)", RuntimeError, str(2**62)),
+    ("x.expand(2**50, 3, 5).split(1)", RuntimeError, str(2**50)),
+    ("lib.nn.functional.pad(x, (2**62, 0), 'replicate')", RuntimeError, str(2**62 + 5)),
+    ("lib.nn.functional.adaptive_max_pool1d(x, 2**62)", RuntimeError, str(2**62)),
     ("lib.zeros(-7)", RuntimeError, "-7"),
     ("lib.empty(2**40, 2**40)", RuntimeError, str(2**40)),
     ("lib.empty(2**55)", RuntimeError, str(2**57)),
@@ -225,6 +233,19 @@ def test_a_read_only_tensor_gives_writable_results_and_a_read_only_array():
     x = nbgrad.from_numpy(np.frombuffer(bytes(16)))
     assert (x + 1).add_(1).tolist() == x.clone().add_(2).tolist() == [2, 2]
     assert not x.numpy().flags.writeable
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (3, 4)])
+def test_a_factory_refuses_a_tensor_that_would_change_its_shape(shape):
+    with pytest.raises(RuntimeError, match=r"cannot be broadcast to \[4\]"):
+        nbgrad.hamming_window(4, alpha=nbgrad.ones(shape))
+
+
+def test_embedding_reads_its_options_before_it_shrinks_rows():
+    weight = nbgrad.ones(2, 3)
+    with pytest.raises(RuntimeError, match="ambiguous"):
+        nbgrad.nn.functional.embedding(nbgrad.tensor([0]), weight, max_norm=0.5, sparse=weight)
+    assert (weight == 1).all()
 
 
 def test_a_write_to_overlapping_windows_is_refused_or_reads_the_old_values():
