@@ -1,5 +1,6 @@
 """The benchmarks run, and the race fails when it should. Nothing here judges a speed."""
 
+import pickle
 import re
 import subprocess
 import sys
@@ -114,6 +115,11 @@ def test_sweep_command(capsys):
     pytest.importorskip("torch")
     assert sweep.main(["--seed", "0", "--match", r"^small (mul\(|optim.SGD)"]) == 0
     assert "2 cases" in capsys.readouterr().out
+
+
+def test_every_case_can_be_sent_to_another_process():
+    for cases in (*race.SUITES.values(), surface.drawn(0)):
+        assert pickle.loads(pickle.dumps(cases)).keys() == cases.keys()
 
 
 def test_first_call_runs():

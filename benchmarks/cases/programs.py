@@ -46,18 +46,15 @@ def logistic_regression(xp, rng):
     return loss, [normal(rng, 50, scale=0.1), normal(rng, 1)], [normal(rng, 20_000, 50), labels]
 
 
-def mlp(batch, inputs, hidden):
-    def program(xp, rng):
-        def loss(w1, b1, w2, b2, w3, b3, x, y):
-            z = xp.tanh(xp.tanh(x @ w1 + b1) @ w2 + b2) @ w3 + b3
-            return (logsumexp(xp, z) - (z * y).sum(-1)).mean()
+def mlp(batch, inputs, hidden, xp, rng):
+    def loss(w1, b1, w2, b2, w3, b3, x, y):
+        z = xp.tanh(xp.tanh(x @ w1 + b1) @ w2 + b2) @ w3 + b3
+        return (logsumexp(xp, z) - (z * y).sum(-1)).mean()
 
-        params = []
-        for m, n in ((inputs, hidden), (hidden, hidden), (hidden, 10)):
-            params += [normal(rng, m, n, scale=m**-0.5), normal(rng, n, scale=0.1)]
-        return loss, params, [normal(rng, batch, inputs), one_hot(rng, batch, 10)]
-
-    return program
+    params = []
+    for m, n in ((inputs, hidden), (hidden, hidden), (hidden, 10)):
+        params += [normal(rng, m, n, scale=m**-0.5), normal(rng, n, scale=0.1)]
+    return loss, params, [normal(rng, batch, inputs), one_hot(rng, batch, 10)]
 
 
 def option_greeks(xp, rng):
@@ -169,8 +166,8 @@ def value_and_grad(program, xp, device="cpu", wrap=lambda loss: loss):
 PROGRAMS = {
     "curve_fit": curve_fit,
     "logistic_regression": logistic_regression,
-    "mlp_small": mlp(32, 64, 64),
-    "mlp_large": mlp(256, 784, 512),
+    "mlp_small": partial(mlp, 32, 64, 64),
+    "mlp_large": partial(mlp, 256, 784, 512),
     "option_greeks": option_greeks,
     "gaussian_mixture": gaussian_mixture,
     "pair_forces": pair_forces,

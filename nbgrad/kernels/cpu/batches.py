@@ -105,11 +105,8 @@ class _BatchEmitter(Emitter):
         self.values[load.result] = self._fetch(load.result, load.buffer, load.indices, load.guard)
 
     def _store(self, store: Store) -> None:
-        buffer, (row, offset), value = (
-            store.buffer,
-            self.of(store.indices),
-            self.values[store.value],
-        )
+        buffer, value = store.buffer, self.values[store.value]
+        row, offset = self.of(store.indices)
         with self.when(store.guard) as mask:
             if self.lanes > 1 and self.slots[buffer] in self.pattern.shared:
                 self._add_shared(

@@ -115,6 +115,30 @@ class Builder:
         name = f"llvm.masked.load.{suffix(kind)}.p0"
         return self.call(name, kind, pointer, INT32(1), mask, ir.Constant(kind, None))
 
+    def spread(self, vector: Any, pitch: int) -> Any:
+        """The lanes moved ``pitch`` apart, with zeros between."""
+        width = vector.type.count
+        picks = [width if i % pitch else i // pitch for i in range(pitch * width)]
+        return self.shuffle(vector, ir.Constant(vector.type, None), picks)
+
+    def load_every(self, pitch: int, address: Any, kind: Any, size: int, mask: Any = None) -> Any:
+        """Elements of ``size`` bytes that are ``pitch`` apart. Nothing past the last is touched."""
+        width = kind.count
+        if pitch == 1:
+            return self.load(address, kind, mask)
+        if mask is not None or target.HAS_CHEAP_MASKS:
+            chosen = self.spread(mask or vector_of(BIT, [1] * width), pitch)
+            spaced = self.load(address, ir.VectorType(kind.element, pitch * width), chosen)
+            return self.shuffle(spaced, spaced, range(0, pitch * width, pitch))
+        values, lanes = ir.Constant(kind, None), range(width)
+        for start in range(0, pitch * width, width):  # the last overlaps the one before
+            start = min(start, (pitch - 1) * (width - 1))
+            picks = [
+                width + i * pitch - start if 0 <= i * pitch - start < width else i for i in lanes
+            ]
+            values = self.shuffle(values, self.load(self.add(address, start * size), kind), picks)
+        return values
+
     def store(self, address: Any, value: Any, mask: Any = None) -> None:
         pointer = self.ir.inttoptr(address, value.type.as_pointer())
         if mask is None:

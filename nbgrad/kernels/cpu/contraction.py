@@ -130,17 +130,11 @@ class _Contraction:
         vectors = []
         for start, mask in zip(self.starts, masks):
             first = build.advance(address, start, stride if step is None else step * self.size)
-            if step == 1:
-                vectors.append(build.load(first, self.kind, mask))
-                continue
-            mask = mask or build.first_lanes(lanes, lanes)
             if step is None:
+                mask = mask or build.first_lanes(lanes, lanes)
                 vectors.append(build.gather(build.spaced(first, stride, lanes), self.kind, mask))
-                continue
-            picks = [lanes if i % step else i // step for i in range(step * lanes)]
-            spread = build.shuffle(mask, ir.Constant(mask.type, None), picks)
-            spaced = build.load(first, vector_type(self.tiling.dtype, step * lanes), spread)
-            vectors.append(build.shuffle(spaced, spaced, range(0, step * lanes, step)))
+            else:
+                vectors.append(build.load_every(step, first, self.kind, self.size, mask))
         return vectors
 
     def _prefetch(self, address: Any, step: int | None) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from llvmlite import ir
-
 from nbgrad.kernels.cpu import nearby, target
 from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, vector_of, vector_type
 from nbgrad.kernels.cpu.kernel import Kernel
@@ -105,11 +103,6 @@ class Lanes(Vectors):
     def _full_mask(self) -> Any:
         return vector_of(BIT, [1] * self.width) if self.mask is None else self.mask
 
-    def _spread(self, vector: Any, pitch: int) -> Any:
-        """The lanes moved ``pitch`` apart, with zeros between."""
-        picks = [self.width if i % pitch else i // pitch for i in range(pitch * self.width)]
-        return self.build.shuffle(vector, ir.Constant(vector.type, None), picks)
-
     def _gather(self, place: Expr, kind: Any) -> Any:
         build, size = self.build, place.dtype.itemsize
 
@@ -133,8 +126,6 @@ class Lanes(Vectors):
         address = self._first_address(place)
         if pitch == 0:
             return build.splat(build.load(address, kind.element), self.width)
-        if pitch == 1:
-            return build.load(address, kind, self.mask)
         if pitch == -1:
             backwards = range(self.width - 1, -1, -1)
             mask = self.mask and build.shuffle(self.mask, self.mask, backwards)
@@ -142,9 +133,7 @@ class Lanes(Vectors):
                 build.advance(address, 1 - self.width, place.dtype.itemsize), kind, mask
             )
             return build.shuffle(values, values, backwards)
-        wide = vector_type(place.dtype, pitch * self.width)
-        spaced = build.load(address, wide, self._spread(self._full_mask(), pitch))
-        return build.shuffle(spaced, spaced, range(0, wide.count, pitch))
+        return build.load_every(pitch, address, kind, place.dtype.itemsize, self.mask)
 
     def store(self, stores: Sequence[Store]) -> None:
         """Compute every value before writing any, as an operand may be both read and written."""
@@ -159,8 +148,8 @@ class Lanes(Vectors):
                     element = self.build.ir.extract_element(value, INT32(lane))
                     self.build.store(self.build.add(first, lane * step), element)
             elif pitch:
-                mask = self._spread(self._full_mask(), pitch)
-                self.build.store(self._first_address(place), self._spread(value, pitch), mask)
+                mask = self.build.spread(self._full_mask(), pitch)
+                self.build.store(self._first_address(place), self.build.spread(value, pitch), mask)
             else:
                 self.build.scatter(self._addresses(place), value, self._full_mask())
 
@@ -180,10 +169,8 @@ class PackedLanes(Lanes):
         columns, per_row, per_column = self.packing
         operand, lanes = place.detail[0], range(self.width)
         if operand in per_row:
-            count, picks = (
-                self.count,
-                [min(lane // columns, self.width // columns - 1) for lane in lanes],
-            )
+            last = self.width // columns - 1
+            count, picks = self.count, [min(lane // columns, last) for lane in lanes]
         elif operand in per_column:
             count, picks = columns, [lane % columns for lane in lanes]
         else:
