@@ -385,3 +385,14 @@ def test_scatters_that_pick_places_often_lose_nothing(dim, rng):
             assert total.scatter_add(dim, index, addend).tolist() == expected.tolist()
         else:
             assert total.index_add(dim, index.view(-1), addend).tolist() == expected.tolist()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+def test_results_that_bypass_the_cache_are_whole(dtype, rng):
+    """Rows of an odd length start at every alignment."""
+    columns = 4099
+    x = rng.integers(99, size=((36 << 20) // np.dtype(dtype).itemsize // columns, columns))
+    x, row = x.astype(dtype), np.arange(columns, dtype=dtype)
+    np.testing.assert_array_equal((nbgrad.from_numpy(x) + nbgrad.from_numpy(row)).numpy(), x + row)
+    np.testing.assert_array_equal((nbgrad.from_numpy(x) * 3).numpy(), x * 3)

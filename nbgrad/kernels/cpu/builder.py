@@ -147,6 +147,19 @@ class Builder:
             name = f"llvm.masked.store.{suffix(value.type)}.p0"
             self.call(name, ir.VoidType(), value, pointer, INT32(1), mask)
 
+    def stream(self, address: Any, value: Any, nbytes: int) -> None:
+        """Store past the caches if the address allows. Other cores see it after a `fence`."""
+        code = self.ir
+        with code.if_else(self.less(0, code.and_(address, WORD(nbytes - 1)))) as (askew, aligned):
+            with askew:
+                self.store(address, value)
+            with aligned:
+                store = code.store(value, code.inttoptr(address, value.type.as_pointer()), nbytes)
+                store.set_metadata("nontemporal", code.module.add_metadata([INT32(1)]))
+
+    def fence(self) -> None:
+        self.call("llvm.x86.sse.sfence", ir.VoidType())
+
     def masks_if(self, is_short: Any, masks: Sequence[Any]) -> Iterator[Sequence[Any]]:
         """Emit the caller's code with some masks, and again with none for when they are full."""
         if target.HAS_CHEAP_MASKS:

@@ -63,6 +63,7 @@ class Kernel:
     steps: tuple[int | None, ...]
     transposed: tuple[tuple[int, int], ...] = ()
     packing: Packing | None = None
+    streams: bool = False  # whether it writes past the caches
 
     @functools.cached_property
     def varying(self) -> set[int]:
@@ -86,4 +87,4 @@ def address(kernel: Kernel) -> int:
         return nests.define(kernel)
 
     shape = f"{kernel.nest} {kernel.lanes} {kernel.steps} {kernel.transposed} {kernel.packing}"
-    return jit.address(f"{shape}\n{kernel.lowered.listing}", define)
+    return jit.address(f"{shape} {kernel.streams}\n{kernel.lowered.listing}", define)

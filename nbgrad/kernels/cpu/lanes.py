@@ -140,7 +140,10 @@ class Lanes(Vectors):
         values = self.evaluate([store.value for store in stores])
         for (place, _), value in zip(stores, values):
             pitch = self._pitch(place)
-            if pitch == 1:
+            if pitch == 1 and self.mask is None and self.frame.kernel.streams:
+                nbytes = self.width * place.dtype.itemsize
+                self.build.stream(self._first_address(place), value, nbytes)
+            elif pitch == 1:
                 self.build.store(self._first_address(place), value, self.mask)
             elif pitch and self.mask is None and not target.HAS_CHEAP_MASKS:
                 first, step = self._first_address(place), pitch * place.dtype.itemsize

@@ -59,6 +59,8 @@ class Nest:
             self._map_packed(self.frame.kernel.packing.columns)
         else:
             self._map_rows(0, self.rows)
+        if self.frame.kernel.streams:
+            self.build.fence()
 
     def _map_rows(self, start: Any, stop: Any) -> None:
         with self.build.loop(start, stop) as index:

@@ -6,7 +6,7 @@ from nbgrad.kernels.cpu import kernel, target
 from nbgrad.kernels.cpu.grid import Axis, Stage, even_tile, make_grid, wanted_tiles
 from nbgrad.kernels.cpu.kernel import BUFFERED_COLUMNS, STAGED_COLUMNS, Kernel, Packing, lower
 from nbgrad.kernels.dims import Dim, cut, in_memory, merged_dims, with_slots, work_of
-from nbgrad.kernels.loop import POSITION, Loop
+from nbgrad.kernels.loop import POSITION, RESULT, Loop
 
 # The longest runs that one accumulator folds; longer ones go through partial results.
 FOLDED_ALONG_ROW = 8192
@@ -15,6 +15,7 @@ FOLDED_DOWN_COLUMN = 512
 STREAMED_COLUMNS = 2048
 # Below this many elements a loop takes the general kernel, rather than wait for a special one.
 SPECIALISE_ABOVE = 1024
+STREAM_FROM_BYTES = 64 << 20  # read and written
 PACK_FROM = 16_384  # higher, as each length of row is another kernel
 BYTES_PER_NS = 100  # from the second-level cache
 OPERATIONS_PER_NS = 8  # on whole vectors
@@ -157,7 +158,10 @@ class _Plan:
     def map(self) -> Stage:
         self._find(False, self._find(False) + 1)
         row_dim, transposed = self._transposed()
-        general = Kernel("map", self.lowered, self._lanes(), self._steps(), transposed)
+        streams = not transposed and self._is_worth_streaming()
+        general = Kernel(
+            "map", self.lowered, self._lanes(), self._steps(), transposed, None, streams
+        )
         shape = self._packed() or general
         if self.body.scatters and self._collides(shape):
             shape = Kernel("map", self.lowered, 1, shape.steps)
@@ -171,6 +175,20 @@ class _Plan:
         apart = not any(axis.tiles > 1 and self._revisits(d) for axis, d in zip(axes, self.dims))
         grid = make_grid(kernel.address(shape), axes, 0, row_dim, nanoseconds, independent=apart)
         return Stage(grid, self.operands, self.body.used, self.body.written)
+
+    def _is_worth_streaming(self) -> bool:
+        """Whether new results are too large to stay in the cache, so need not be read into it."""
+        results = [self.operands[i] for i in self.body.written]
+        moved = sum(self._unit(i) for i in self.in_memory if self.dims[0].strides[i])
+        return (
+            self.elements * moved >= STREAM_FROM_BYTES
+            and target.IS_X86
+            and all(each.argument == RESULT for each in results)
+            and all(self.dims[0].strides[i] == 1 for i in self.body.written)
+            and not self.body.scatters
+            and all(self._lanes() * each.dtype.itemsize == target.VECTOR_BYTES for each in results)
+            and self.dims[0].size >= STREAMED_COLUMNS
+        )
 
     def _revisits(self, dim: Dim) -> bool:
         """Whether two steps along it could scatter to one place, so one thread must do both."""
