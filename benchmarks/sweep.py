@@ -19,29 +19,45 @@ from . import race
 from .cases import surface
 
 SAMPLE_SECONDS, RECHECKED_BELOW = 0.003, 1.0
+KINDS = {"nn": "layers", "optim": "optimizers", "func": "transforms"}
 
 
-def report(rows: dict[str, race.Row], shown: int) -> bool:
-    failures = {name: row.failure for name, row in rows.items() if row.failure}
-    ratios = {name: row.ratio for name, row in rows.items() if name not in failures}
-    for name, failure in failures.items():
-        print(f"failed: {name}: {failure}")
+def kind_of(name: str) -> str:
+    prefix = name.split()[1].partition(".")[0]
+    return KINDS.get(prefix, "compiled operators" if " compiled " in name else "eager operators")
+
+
+def report(rows: dict[str, race.Row], ratios: dict[str, float], shown: int) -> None:
+    for name in rows.keys() - ratios.keys():
+        print(f"failed: {name}: {rows[name].failure}")
     print(f"{'ratio':>6} {'nbgrad µs':>11} {'PyTorch µs':>11}")
     for name in sorted(ratios, key=ratios.get)[:shown]:
         times = (f"{run.steady * 1e6:11.1f}" for run in rows[name].runs.values())
         print(f"{ratios[name]:6.2f}", *times, name)
     groups = defaultdict(list)
     for name, ratio in ratios.items():
-        size, work, *_ = name.split()
-        kind = next((each for each in ("nn", "optim", "func") if work.startswith(f"{each}.")), None)
-        kind = kind or ("compiled operators" if " compiled " in name else "eager operators")
-        for group in (f"{kind}, {size}", kind, "all"):
+        for group in (f"{kind_of(name)}, {name.split()[0]}", kind_of(name), "all"):
             groups[group].append(ratio)
     for group, found in sorted(groups.items()):
         behind = sum(each < 0.9 for each in found)
         mean = statistics.geometric_mean(found)
         print(f"{group:28} geometric mean {mean:5.2f}x, {behind} of {len(found)} under 0.9x")
-    return not failures
+
+
+def chart(ratios: dict[str, float], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(7, 3.5), layout="constrained").subplots()
+    for kind in sorted(set(map(kind_of, ratios))):
+        found = sorted(ratio for name, ratio in ratios.items() if kind_of(name) == kind)
+        shares = [100 * (i + 0.5) / len(found) for i in range(len(found))]
+        axes.plot(shares, found, label=f"{kind} ({len(found)})")
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xlabel="Per cent of cases, from the worst", ylabel="PyTorch's time over nbgrad's")
+    axes.set(yscale="log", xlim=(0, 100), ylim=(0.1, 100))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.legend()
+    axes.figure.savefig(path)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -53,6 +69,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, default=random.randrange(1000), help="new by default")
     parser.add_argument("--match", type=re.compile, default="", help="only cases that this finds")
     parser.add_argument("--show", type=int, default=40, help="how many of the worst (40)")
+    parser.add_argument("--chart", metavar="FILE", help="draw the ratios, with matplotlib")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args(argv)
     cases = {
@@ -67,7 +84,11 @@ def main(argv: list[str] | None = None) -> int:
             for name, case in cases.items()
             if not rows[name].failure and rows[name].ratio < RECHECKED_BELOW
         }
-    return 0 if report(rows, args.show) else 1
+    ratios = {name: row.ratio for name, row in rows.items() if not row.failure}
+    report(rows, ratios, args.show)
+    if args.chart:
+        chart(ratios, args.chart)
+    return 0 if len(ratios) == len(rows) else 1
 
 
 if __name__ == "__main__":

@@ -396,3 +396,11 @@ def test_results_that_bypass_the_cache_are_whole(dtype, rng):
     x, row = x.astype(dtype), np.arange(columns, dtype=dtype)
     np.testing.assert_array_equal((nbgrad.from_numpy(x) + nbgrad.from_numpy(row)).numpy(), x + row)
     np.testing.assert_array_equal((nbgrad.from_numpy(x) * 3).numpy(), x * 3)
+
+
+@pytest.mark.parametrize("shape", [(3, 150_000), (3000, 100)])
+def test_sorts_keys_that_differ_only_in_their_last_bits(shape, rng):
+    x = rng.choice([-1e300, 1.0, 2.0, 1e300], shape) * (1 + rng.integers(9, size=shape) * 2.0**-52)
+    expected, tensor = x.argsort(kind="stable"), nbgrad.tensor(x)
+    assert tensor.argsort().tolist() == expected.tolist()
+    assert tensor.topk(40, largest=False).indices.tolist() == expected[:, :40].tolist()

@@ -9,6 +9,7 @@ from nbgrad.fusion import recurring
 from nbgrad.graph.plans import clear_plans
 
 NAMES = "tril roll repeat diag cartesian_prod masked_scatter isin diff sort median mode rot90"
+NAMES += " meshgrid take_along_dim"
 
 
 @pytest.fixture(autouse=True)

@@ -76,7 +76,7 @@ SMOOTH = [
         xp.fft.fft2(a); xp.fft.irfft(a); xp.fft.fftshift(a); xp.linalg.vector_norm(a, dim=dim);
         xp.linalg.matrix_norm(a)"""),
     *_each("xp.linalg.{}(square)", "cholesky inv eigvalsh svdvals pinv matrix_exp"),
-    *_listed("""xp.linalg.solve(square, square[0]); xp.linalg.qr(square)[1].abs();
+    *_listed("""xp.linalg.solve(square, square.diagonal()); xp.linalg.qr(square)[1].abs();
         xp.linalg.eigh(square)[0];
         xp.linalg.slogdet(square)[1];
         xp.linalg.matrix_power(square, 3); xp.linalg.det(square[:9, :9]);

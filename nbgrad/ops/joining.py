@@ -261,6 +261,7 @@ def diag(input: Tensor, diagonal: int = 0, *, out: Tensor | None = None) -> Tens
     return deliver("diag", matrix, out, casts=True)
 
 
+@recurring
 def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     """Coordinate grids over vectors. ``indexing`` is "ij", the default, or "xy"."""
     vectors = list(

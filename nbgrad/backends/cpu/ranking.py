@@ -4,19 +4,38 @@ Those are several times quicker than its stable sorts, and quickest on bare valu
 carries its position in its low bits, which also settles ties.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from nbgrad.kernels.cpu import pool
+
 Matrix = np.ndarray[Any, Any]
 
 _FEW = 256  # elements, for which the calls cost more than the sorting
+_CACHED = 1 << 17  # elements that are ranked at a time, so that the passes stay in the cache
 
 
 def ranked(keys: Matrix, start: int, stop: int) -> Matrix:
     """In each row of integers, the positions of those that sort to ``start`` up to ``stop``."""
     if keys.size <= _FEW or start == stop:
         return keys.argsort(kind="stable")[:, start:stop].astype(np.int64, copy=False)
+    step = max(1, _CACHED // keys.shape[1])
+    if len(keys) <= step:
+        return _ranked_at_once(keys, start, stop)
+    found = np.empty((len(keys), stop - start), np.int64)
+    firsts = range(0, len(keys), step)
+
+    def rank(first: int) -> None:
+        found[first : first + step] = _ranked_at_once(keys[first : first + step], start, stop)
+
+    with ThreadPoolExecutor(pool.get_num_threads()) as threads:  # NumPy releases the GIL
+        list(threads.map(rank, firsts))
+    return found
+
+
+def _ranked_at_once(keys: Matrix, start: int, stop: int) -> Matrix:
     length = keys.shape[1]
     bits = (length - 1).bit_length()
     packed, is_exact = _with_room(keys, bits)
@@ -31,10 +50,14 @@ def ranked(keys: Matrix, start: int, stop: int) -> Matrix:
     if is_exact:
         return positions
     if _straddles(packed, bits, start, stop):
-        return ranked(keys, 0, length)[:, start:stop]
-    # Only keys that agree in all the bits kept can be out of order, and a merge sort sees that.
-    repair = np.take_along_axis(keys, positions, 1).argsort(kind="stable")
-    return np.take_along_axis(positions, repair, 1)
+        return _ranked_at_once(keys, 0, length)[:, start:stop]
+    # Only neighbours that agree in all the bits kept can be out of order.
+    follows = np.zeros((len(keys), stop - start + 1), bool)
+    follows[:, 1:-1] = chosen[:, 1:] ^ chosen[:, :-1] < 1 << bits
+    rows, columns = np.nonzero(follows[:, 1:] | follows[:, :-1])
+    tied = positions[rows, columns]
+    positions[rows, columns] = tied[np.lexsort((keys[rows, tied], rows))]
+    return positions
 
 
 def _with_room(keys: Matrix, bits: int) -> tuple[Matrix, bool]:

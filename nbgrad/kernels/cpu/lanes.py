@@ -63,6 +63,9 @@ class Lanes(Vectors):
         match node.op:
             case "load":
                 return self._load(node)
+            case "select" if id(node.args[0]) in self.row.uniform and not target.HAS_CHEAP_MASKS:
+                holds = code.extract_element(self.row.uniform[id(node.args[0])], INT32(0))
+                return code.select(holds, *self.evaluate(node.args[1:]))
             case "position":
                 return self._addresses(node)
             case "require":
