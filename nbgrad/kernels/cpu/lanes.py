@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from llvmlite import ir
+
 from nbgrad.kernels.cpu import nearby, target
 from nbgrad.kernels.cpu.builder import BIT, INT32, WORD, Builder, vector_of, vector_type
 from nbgrad.kernels.cpu.kernel import Kernel
@@ -63,9 +65,8 @@ class Lanes(Vectors):
         match node.op:
             case "load":
                 return self._load(node)
-            case "select" if id(node.args[0]) in self.row.uniform and not target.HAS_CHEAP_MASKS:
-                holds = code.extract_element(self.row.uniform[id(node.args[0])], INT32(0))
-                return code.select(holds, *self.evaluate(node.args[1:]))
+            case "select" if id(node.args[0]) in self.row.uniform and node.dtype.is_floating_point:
+                return self._select_for_row(node)
             case "position":
                 return self._addresses(node)
             case "require":
@@ -77,6 +78,14 @@ class Lanes(Vectors):
                 emitter = Emitter(self.build, self.width, node.detail, self.mask)
                 return emitter.results(self.evaluate(node.args))
         return super()._emit(node)
+
+    def _select_for_row(self, node: Expr) -> Any:
+        """With a mask of whole words. LLVM would widen one of bits again for every vector."""
+        code, (yes, no) = self.build.ir, self.evaluate(node.args[1:])
+        holds = code.extract_element(self.row.uniform[id(node.args[0])], INT32(0))
+        mask = self.build.splat(code.sext(holds, ir.IntType(8 * node.dtype.itemsize)), self.width)
+        yes, no, kind = code.bitcast(yes, mask.type), code.bitcast(no, mask.type), yes.type
+        return code.bitcast(code.or_(code.and_(yes, mask), code.and_(no, code.not_(mask))), kind)
 
     def _is_scattered(self, place: Expr) -> bool:
         return bool(place.args) and id(place.args[0]) not in self.row.uniform
