@@ -180,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     folder = Path(options.model)
     try:
-        from tokenizers import Tokenizer, decoders
+        from tokenizers import Tokenizer
 
         if not folder.is_dir():
             from huggingface_hub import snapshot_download
@@ -190,16 +190,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(f"This example needs {error.name}, which nbgrad's `examples` extra installs")
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         sys.exit(f"{options.model} lacks {', '.join(missing)}")
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     prompt = tokenizer.encode(options.prompt).ids
 
     torch.manual_seed(options.seed)
-    stream, stamps = decoders.DecodeStream(skip_special_tokens=False), []
+    stream, stamps = tokenizer.decode_stream(), []
     try:
         model = load(folder, options.device)
         print(options.prompt, end="", flush=True)
         for token in generate(model, prompt, options.tokens, options.temperature):
-            print(stream.step(tokenizer, token) or "", end="", flush=True)  # None within a letter
+            print(stream.step(token) or "", end="", flush=True)  # None within a letter
             stamps.append(time.perf_counter())
     except ValueError as error:
         sys.exit(f"\n{error}")

@@ -127,7 +127,7 @@ def many_shapes(count, plan_limit):
     def held_for_good():
         plans.clear_plans()
         for each in gc.get_objects():
-            if isinstance(each, functools._lru_cache_wrapper) and each.cache_info().maxsize:
+            if type(each) is functools._lru_cache_wrapper and each.cache_info().maxsize:
                 each.cache_clear()
         gc.collect()
         gc.collect()  # what a weak table let go in the first

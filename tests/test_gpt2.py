@@ -93,7 +93,7 @@ def test_other_architectures_are_refused(folder):
 
 
 def test_command(folder, device, capsys):
-    tokenizers = pytest.importorskip("tokenizers")
+    tokenizers = pytest.importorskip("tokenizers", minversion="1.0")
     letters = [chr(ord("A") + i) for i in range(WORDS)]
     arguments = ["".join(letters[i] for i in PROMPT), "--model", str(folder), "--device", device]
     with pytest.raises(SystemExit, match=r"lacks tokenizer\.json"):
