@@ -1,7 +1,6 @@
 """`fused`, which gives the library's own tensor code the speed of a hand-written kernel."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,9 +14,7 @@ from nbgrad.fusion.script import Script
 from nbgrad.graph import anomaly
 from nbgrad.graph.capture import Switch, set_recorder
 from nbgrad.graph.modes import mode
-from nbgrad.graph.plans import Plans, flags_of
-
-_SPECS = itertools.repeat("_spec")
+from nbgrad.graph.plans import SPECS, Plans, flags_of
 
 
 class _Plan(Switch):
@@ -112,7 +109,7 @@ def _fused(name: str, keeps_inputs: bool, body: Callable[..., Any]) -> Any:
 
     @functools.wraps(body)
     def call(*operands: Any, **keywords: Any) -> Any:
-        keys = tuple(map(getattr, operands, _SPECS, map(type, operands)))
+        keys = tuple(map(getattr, operands, SPECS, map(type, operands)))
         plan = lookup(keys + tuple(keywords.items())) or plan_for(keys, **keywords)
         return plan(*operands)
 

@@ -8,10 +8,9 @@ from typing import Any
 from nbgrad.backends.base import Launch
 from nbgrad.core.spec import Key, Spec
 from nbgrad.fusion.fused import fused
-from nbgrad.graph.plans import Plans
+from nbgrad.graph.plans import SPECS, Plans
 
 CALLS_BEFORE_FUSING = 200
-_SPECS = itertools.repeat("_spec")
 
 
 def _is_setting(value: Any) -> bool:
@@ -47,7 +46,7 @@ def recurring[Function: Callable[..., Any]](function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        specs = *map(getattr, args, _SPECS, args), *kwargs.items()
+        specs = *map(getattr, args, SPECS, args), *kwargs.items()
         key = *specs, *map(type, args), *map(type, kwargs.values())
         try:
             plan = plans.table.get(key)

@@ -3,6 +3,7 @@
 Checking, promotion, broadcasting and the choice of kernel happen only on a miss.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from nbgrad.graph.modes import mode
 
 PLAN_LIMIT = 20_000  # over all operators; on reaching it, the cache starts afresh
 VARIANT_LIMIT = 64  # the same, for what one plan keeps by the layouts of gradients or the like
+SPECS = itertools.repeat("_spec")  # for `map(getattr, operands, SPECS, ...)`, the quickest key
 
 _all_plans: weakref.WeakSet[Plans] = weakref.WeakSet()
 _plan_count = 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -15,7 +14,7 @@ from nbgrad.graph.mutation import Writes
 from nbgrad.graph.naming import named
 from nbgrad.graph.out import compute_into
 from nbgrad.graph.overrides import claimants, intercept
-from nbgrad.graph.plans import as_operand, is_array
+from nbgrad.graph.plans import SPECS, as_operand, is_array
 from nbgrad.kernels import complex_math
 from nbgrad.kernels.expr import Expr, call
 from nbgrad.kernels.values import Complex, cast
@@ -143,16 +142,13 @@ def _binary(lookup: Any, slowly: Any, lookup_write: Any, write_slowly: Any) -> t
     return function, in_place
 
 
-_SPECS = itertools.repeat("_spec")
-
-
 def _general(lookup: Any, slowly: Any, lookup_write: Any, write_slowly: Any) -> tuple[Any, Any]:
     def function(*operands: Any, out: Tensor | None = None) -> Any:
-        plan = lookup(tuple(map(getattr, operands, _SPECS, map(type, operands))))
+        plan = lookup(tuple(map(getattr, operands, SPECS, map(type, operands))))
         return slowly(operands, out) if plan is None or out is not None else plan(*operands)
 
     def in_place(self: Tensor, *others: Any) -> Tensor:
-        keys = map(getattr, others, _SPECS, map(type, others))
+        keys = map(getattr, others, SPECS, map(type, others))
         plan = lookup_write((self._spec, self._spec, *keys))
         return write_slowly(self, *others) if plan is None else plan(self, self, *others)
 

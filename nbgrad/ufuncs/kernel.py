@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import itertools
 import pickle
 import pkgutil
 import types
@@ -18,14 +17,13 @@ from nbgrad.graph.modes import mode
 from nbgrad.graph.mutation import check_result_fits
 from nbgrad.graph.out import deliver
 from nbgrad.graph.overrides import claimants, intercept
-from nbgrad.graph.plans import Plans
+from nbgrad.graph.plans import SPECS, Plans
 from nbgrad.ops.creation import tensor
 from nbgrad.ops.host import from_numpy
 from nbgrad.ufuncs.language.constants import Constants
 from nbgrad.ufuncs.language.frames import python_function, signature_of
 from nbgrad.ufuncs.signatures import Signature
 
-_SPECS = itertools.repeat("_spec")
 _TARGETS = ("cpu", "parallel", "cuda")
 
 
@@ -75,7 +73,7 @@ class Kernel:
             self._start_afresh()
         if mode.recorder is not None:
             mode.recorder.depend_on(self._constants.still_hold)
-        plan = self._plans.table.get(tuple(map(getattr, operands, _SPECS, map(type, operands))))
+        plan = self._plans.table.get(tuple(map(getattr, operands, SPECS, map(type, operands))))
         return self._slowly(operands, keywords) if plan is None or keywords else plan(*operands)
 
     def _slowly(self, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

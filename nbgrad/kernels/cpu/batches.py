@@ -132,10 +132,7 @@ class _BatchEmitter(Emitter):
                 add(lane, self._lane(value, lane))
             return
         value = code.select(mask, value, ir.Constant(value.type, None))
-        while (count := value.type.count) > 1:
-            halves = range(count // 2), range(count // 2, count)
-            value = code.fadd(*(self.build.shuffle(value, value, half) for half in halves))
-        add(0, self._lane(value, 0))
+        add(0, self.build.sum_of_lanes(value))
 
     def _clear(self, clear: Clear) -> None:
         """The lanes' rows lie one after another, or are interleaved."""

@@ -183,6 +183,13 @@ class Builder:
     def plus(self, a: Any, b: Any) -> Any:
         return (self.ir.add if isinstance(a.type.element, ir.IntType) else self.ir.fadd)(a, b)
 
+    def sum_of_lanes(self, vector: Any) -> Any:
+        """A scalar, by adding halves."""
+        while (count := vector.type.count) > 1:
+            halves = range(count // 2), range(count // 2, count)
+            vector = self.plus(*(self.shuffle(vector, vector, half) for half in halves))
+        return self.ir.extract_element(vector, INT32(0))
+
     def prefetch(self, address: Any) -> None:
         """Start reading a cache line. Any address will do, as this never faults."""
         pointer = self.ir.inttoptr(address, BYTE.as_pointer())

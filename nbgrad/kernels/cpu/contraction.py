@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from nbgrad.kernels.cpu import transpose
-from nbgrad.kernels.cpu.builder import INT32, WORD, Builder, as_kernel, vector_type
+from nbgrad.kernels.cpu.builder import WORD, Builder, as_kernel, vector_type
 from nbgrad.kernels.cpu.product import multiply_add
 from nbgrad.kernels.cpu.tiling import ACROSS, ALONG, MOST_ROWS, OPERANDS, RANK, Tiling
 
@@ -232,8 +232,5 @@ class _Contraction:
             )
             for other in others:
                 total = build.plus(total, other)
-            while (count := total.type.count) > 1:
-                halves = range(count // 2), range(count // 2, count)
-                total = build.plus(*(build.shuffle(total, total, half) for half in halves))
             place = build.add(self.result, self.rows.offset(1, row))
-            build.store(place, build.ir.extract_element(total, INT32(0)))
+            build.store(place, build.sum_of_lanes(total))
